@@ -50,7 +50,7 @@ def _view(pixels: Tensor, area: float, mirror: bool) -> Tensor:
 
 def batches(images: Tensor, device: torch.device) -> Iterator[Tensor]:
     """Images on the device, in batches that suit it."""
-    pixels = 8_000_000 if device.type == "cuda" else 200_000
+    pixels = 8_000_000 if device.type == "cuda" else 60_000  # malloc keeps blocks of this size for the next batch
     return (batch.to(device) for batch in images.split(max(8, pixels // images[0, ..., 0].numel())))
 
 
