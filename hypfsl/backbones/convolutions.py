@@ -27,18 +27,18 @@ def normalised_and_pooled(
     _, channels, height, width = x.shape
     padded = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
     patches = padded.unfold(1, 3, 1).unfold(2, 3, 1).permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * channels)
-    centre = patches.mean(0)
-    parts = [part - centre for part in patches.split(max(1, 4096 // (height * width)) * height * width)]
-    covariance = torch.stack([part.T @ part for part in parts]).sum(0) / len(patches)
+    centre = patches.new_full([len(patches)], 1 / len(patches)) @ patches  # a product is faster than `mean`
+    covariance = patches.T @ patches / len(patches) - centre[:, None] * centre
     kernel = convolution.weight.permute(0, 2, 3, 1).flatten(1)  # (outputs, 9 * channels)
     variance = ((kernel @ covariance) * kernel).sum(1).clamp_min(0)  # rounding can take a zero below itself
     with torch.no_grad():
         norm.get_buffer("num_batches_tracked").add_(1)
         norm.get_buffer("running_mean").lerp_(kernel @ centre, norm.momentum or 0.0)
         norm.get_buffer("running_var").lerp_(variance * len(patches) / (len(patches) - 1), norm.momentum or 0.0)
-    kernel = kernel * (norm.weight * (variance + norm.eps).rsqrt())[:, None]
-    outputs = ((part @ kernel.T).view(-1, height, width, len(kernel)).permute(0, 3, 1, 2) for part in parts)
-    return torch.cat([functional.max_pool2d(z, 2) for z in outputs]) + norm.bias[:, None, None]
+    factor = norm.weight * (variance + norm.eps).rsqrt()
+    weight, bias = convolution.weight * factor[:, None, None, None], norm.bias - factor * (kernel @ centre)
+    parts = x.split(max(1, 16_384 // (height * width)))
+    return torch.cat([functional.max_pool2d(functional.conv2d(part, weight, bias, padding=1), 2) for part in parts])
 
 # %% ../../nbs/3_backbones/00_convolutions.ipynb #04a03f46
 @cache
@@ -84,7 +84,11 @@ class Convolution(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         """(n, inputs, height, width) -> (n, outputs, height, width)."""
         side = x.shape[-1]
-        if not trains_on_cpu(self, x) or self.in_channels < 64 or side < 4:
+        if not trains_on_cpu(self, x) or self.in_channels < 64 or side < 3:
             return super().forward(x)
-        cheapest = min((4, 5, 6), key=lambda m: -(-side // m) * (m + 2))  # a tile that overhangs is wasted
-        return winograd(x, self.weight, cheapest)
+
+        def cost(m: int) -> int:  # of the transforms and the product; a tile that overhangs is paid in full
+            each = self.in_channels * (m + 2) ** 2 + self.out_channels * (m**2 + self.in_channels)
+            return (-(-side // m) * (m + 2)) ** 2 * each
+
+        return winograd(x, self.weight, min((3, 4, 5, 6), key=cost))

@@ -16,9 +16,9 @@ from PIL import Image
 
 from hypfsl import FewShotClassifier
 from hypfsl.backbones.hub import model_folder
-from hypfsl.classifier import DEFAULT_MODEL
+from hypfsl.photos.classifier import DEFAULT_MODEL
 from hypfsl.photos.inputs import read_labelled
-from hypfsl.predict import predict_command
+from hypfsl.photos.predict import predict_command
 from hypfsl.training.model import Blueprint, Model
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -135,7 +135,7 @@ def test_pretrained_model_is_saved_whole_and_a_repeat_needs_no_torch():
     FewShotClassifier("tiny").fit("known").save("saved")
     shutil.rmtree("tiny")
     assert FewShotClassifier.load("saved").predict("new").label.tolist() == list(COLOURS)
-    code = "import sys, hypfsl.cli as c; sys.exit(c.main(sys.argv[1:]) or 'torch' in sys.modules)"
+    code = "import sys, hypfsl.tools.cli as c; sys.exit(c.main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "predict", "known", "new", "--model", "saved/model"], check=True)
 
 

@@ -14,7 +14,9 @@ import pytest
 from PIL import Image
 
 import hypfsl
-from hypfsl.cli import notebook_of
+from hypfsl.tools.batch import notebook_of
+from hypfsl.tools.book import PLAN
+from hypfsl.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 COLUMNS = {
@@ -79,6 +81,7 @@ def test_compare_from_the_command_line(shell, tmp_path, tiny):
         ("train", {"head": "poincare(c=0.1)", "flip": "false", **SHORT}, 1),
         ("pretrain", {"epochs": 1, "turns": "true"}, 1),
         ("sphere_vs_ball", {"dims": "16,8", **SHORT}, 8),
+        ("rim", {"gains": "1,0.1", **SHORT}, 2),
         ("temperature", {"scales": 4, "seeds": 1, **SHORT}, 5),
         ("curvature", {"epochs": 1, "transductive": "true", **SHORT}, 10),
         ("ablation", {"epochs": 1, "dim": 32, **SHORT}, 28),
@@ -87,7 +90,8 @@ def test_compare_from_the_command_line(shell, tmp_path, tiny):
 def test_plain_papermill(shell, tmp_path, tiny, name, parameters, rows):
     done = shell("papermill", notebook_of(name), "done.ipynb", out="run", **parameters, **tiny)
     table = pd.read_csv(tmp_path / f"run/{name}.csv")
-    assert {*table} >= COLUMNS and len(table) == rows and table.accuracy.between(5, 100).all()
+    assert {*table} >= COLUMNS and len(table) == rows and (table.recipe == "quick").all()
+    assert table.accuracy.between(22, 100).all()  # chance is 20, and even random features do better
     assert json.loads((tmp_path / "run/report.json").read_text())["verdict"] in done.stdout
     assert table.transductive.any() == (name in ("curvature", "ablation")) == ("dirichlet_accuracy" in table)
 
@@ -116,13 +120,16 @@ def test_a_misspelt_parameter_stops_plain_papermill(shell, tmp_path):
     ("name", "parameters", "message"),
     [
         ("compare", {"episodes": "lots"}, "episodes='lots'.*valid integer"),
-        ("compare", {"dataset": "omniglott"}, "Did you mean 'omniglot'"),
+        ("compare", {"dataset": "omniglott"}, "did you mean 'omniglot'"),
         ("compare", {"dataset": "miniimagenet", "data_root": "nowhere"}, "nowhere"),
         ("compare", {"heads": "sphere,hyperbolic"}, "unknown head 'hyperbolic'.*poincare"),
         ("compare", {"backbone": "vgg"}, "unknown backbone 'vgg'.*conv4"),
         ("compare", {"n_way": 500}, "too few classes"),
         ("compare", {"train_way": 5000}, "too few classes: the train split"),
         ("compare", {"n_shot": 30}, "has 40 images but n_shot \\+ n_query = 45"),
+        ("compare", {"recipe": "fast"}, "'quick' or 'paper'"),
+        ("pretrain", {"sizes": "8,28"}, "too small for conv4; choose sides of 16 or more"),
+        ("compare", {"seeds": 10**9}, "less than or equal to 1000"),
         ("compare", {"c": 0}, "c must be positive"),
         ("compare", {"c": -1}, "c must be positive"),
         ("compare", {"transductive": True}, "would ignore it"),
@@ -144,7 +151,7 @@ def test_bad_input_stops_before_any_training(tmp_path, monkeypatch, name, parame
 
 def test_a_diverging_run_keeps_its_last_good_model(tmp_path, tiny):
     with pytest.raises(FloatingPointError, match="not finite"):
-        hypfsl.run("train", head="euclidean", lr=1e30, steps=6, train_way=5, out=tmp_path, **tiny)
+        hypfsl.run("train", head="euclidean", recipe="paper", lr=1e30, steps=6, train_way=5, out=tmp_path, **tiny)
     assert all(weight.isfinite().all() for weight in hypfsl.load_model(tmp_path).parameters())
 
 
@@ -197,9 +204,8 @@ def test_a_timm_model_is_compared_frozen_with_c_chosen_on_validation(tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = (
-        "import sys, hypfsl.cli; hypfsl.cli.main(['run']); assert not {'torch', 'pandas', 'pydantic'} & {*sys.modules}"
-    )
+    code = "import sys, hypfsl.tools.cli as c; c.main(['run']); "
+    code += "assert not {'torch', 'pandas', 'pydantic'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -213,6 +219,25 @@ def test_the_wheel_holds_all_that_an_experiment_needs(tmp_path, shell, tiny):
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     installed = {"PYTHONPATH": str(tmp_path / "site")}
-    code = "from hypfsl.cli import notebook_of; import hypfsl.splits as s; print(notebook_of('compare'), s.__file__)"
+    code = "import hypfsl.tools.batch as b, hypfsl.splits as s; print(b.notebook_of('compare'), s.__file__)"
     assert shell("python", "-c", code, env=installed).stdout.count(str(tmp_path / "site")) == 2
     assert "On glyphs" in shell("hypfsl", "run", "compare", env=installed, **SHORT, **tiny).stdout
+
+
+def test_reproduce_runs_resumes_and_publishes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    entry = {"heads": "sphere", "seeds": 1, "steps": 4, "val_every": 2, "image_size": 16, "episodes": 20}
+    monkeypatch.setitem(PLAN, "glyphs-compare", ("compare", entry | {"val_episodes": 50}))
+    run, results = tmp_path / "outputs/runs/glyphs-compare", tmp_path / "outputs/results"
+    assert main(["reproduce", "glyphs-c*", "-p", "steps", "5"]) == 1 and not run.exists()
+    assert not hypfsl.run("compare", **PLAN["glyphs-compare"][1], out=run, time_limit=1e-9).complete
+    assert main(["reproduce", "glyphs-c*", "-p", "device", "cpu"]) == 0 and not results.exists()
+    assert main(["reproduce", "glyphs-c*", "--list"]) == 0 and "(finished)" in capsys.readouterr().out
+
+    assert main(["reproduce", "--publish"]) == 1  # this is no clone
+    (tmp_path / "nbs/manual").mkdir(parents=True)
+    assert main(["reproduce", "--publish", "--note", "a trial"]) == 0
+    ran, published = pd.read_csv(run / "compare.csv"), pd.read_csv(results / "compare.csv")
+    assert published.accuracy.equals(ran.accuracy) and published.note[0] == "a trial"
+    page = (tmp_path / "nbs/manual/results.md").read_text()
+    assert f"{ran.accuracy[0]:.2f} ± {ran.ci95[0]:.2f}" in page and published.command[0] in page

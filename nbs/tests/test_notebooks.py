@@ -1,5 +1,6 @@
 """Every lesson runs against the shipped code, and everything generated is current."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -11,8 +12,8 @@ import nbclient
 import nbformat
 import pytest
 
-from hypfsl.studies.catalogue import EXPERIMENTS, find
-from hypfsl.studies.page import PAGE, results_page
+from hypfsl.tools.catalogue import EXPERIMENTS, find
+from hypfsl.tools.page import PAGE, results_page
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(
@@ -39,6 +40,19 @@ def test_lesson(path, tmp_path):
             names = f"vars(__import__('importlib').import_module({module!r})).items()"
             cell.source = f"globals().update({{k: v for k, v in {names} if not k.startswith('__')}})"
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+def test_each_folder_exports_the_package_of_its_name():
+    for path in LESSONS:
+        for module in re.findall(r"#\| default_exp (\S+)", path.with_suffix(".md").read_text(encoding="utf-8")):
+            assert module.rpartition(".")[0] == re.sub(r"^\d_|^api$", "", path.parent.name), short(path)
+
+
+def test_modules_and_public_definitions_have_docstrings():
+    for path in (path for path in ROOT.glob("hypfsl/**/*.py") if path.stat().st_size and path.name != "_modidx.py"):
+        module = ast.parse(path.read_bytes())
+        public = [n for n in module.body if isinstance(n, ast.FunctionDef | ast.ClassDef) and n.name[0] != "_"]
+        assert all(map(ast.get_docstring, [module, *public])), short(path)
 
 
 def test_twins_are_current():

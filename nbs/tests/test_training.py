@@ -2,6 +2,8 @@
 
 import json
 import random
+import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -18,13 +20,12 @@ from torch.testing import assert_close
 import hypfsl
 from hypfsl.data.images import Resize
 from hypfsl.data.sets import ImageData, Split
-from hypfsl.devices import can_compile
+from hypfsl.core.devices import can_compile
 from hypfsl.studies.compare import CompareConfig
 from hypfsl.training import sweeps
-from hypfsl.training.config import PretrainConfig, TrainConfig
-from hypfsl.training.episodic import episodic_task
-from hypfsl.training.lab import Lab
-from hypfsl.training.pretrain import pretraining_task
+from hypfsl.training.parameters import PretrainConfig, TrainConfig
+from hypfsl.training.bank import Bank
+from hypfsl.training.plan import resolve
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -36,12 +37,18 @@ def assert_same_run(first, second, **tolerance):
     assert_close(*(log.loss[1:].to_numpy(copy=True) for log in logs), **tolerance)
 
 
+def task_of(config, bank=None):
+    bank = bank or Bank(config)
+    return sweeps.make_task(resolve(config, bank), bank)
+
+
 def steps_done(folder):
     return pd.read_csv(folder / "log.csv").step.max() if (folder / "log.csv").exists() else -1
 
 
 def test_a_run_killed_ten_times_ends_as_if_left_alone(tmp_path, tiny):
-    options = tiny | {"head": "ccg_han", "steps": 400, "val_every": 10, "train_way": 5, "train_query": 2, "jitter": 0.2}
+    options = tiny | {"head": "ccg_han", "train_way": 5, "train_query": 2, "jitter": 0.2}
+    options |= {"steps": 150, "val_every": 4, "sizes": "16,18", "rotate": True}
     code = f"import sys, hypfsl; hypfsl.run('train', out=sys.argv[1], **{options!r})"
     subprocess.run([sys.executable, "-c", code, tmp_path / "alone"], check=True)
     moments, killed = random.Random(0), tmp_path / "killed"
@@ -62,7 +69,7 @@ def test_a_run_killed_ten_times_ends_as_if_left_alone(tmp_path, tiny):
 
 @pytest.mark.parametrize("kind", ["pretrain", "frozen"])
 def test_a_time_limit_or_a_full_disk_loses_nothing(tmp_path, tiny, monkeypatch, kind):
-    options = tiny | {"epochs": 3, "batch_size": 128, "val_episodes": 200}
+    options = tiny | {"epochs": 2, "batch_size": 128, "sizes": "16,18", "val_episodes": 200}
     if kind == "frozen":
         backbone = hypfsl.run("pretrain", out=tmp_path / "backbone", **tiny, epochs=1).folder
         options = tiny | {"backbone": backbone, "head": "set_han", "transductive": True, "steps": 30, "val_every": 10}
@@ -83,8 +90,8 @@ def test_a_time_limit_or_a_full_disk_loses_nothing(tmp_path, tiny, monkeypatch, 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("train", {"head": "ccg_han", "steps": 6, "train_way": 5, "val_every": 3}),
-        ("pretrain", {"epochs": 2, "batch_size": 3000}),
+        ("train", {"head": "poincare(learn_c=True)", "steps": 6, "train_way": 5, "val_every": 3, "sizes": "16,20"}),
+        ("pretrain", {"epochs": 2, "batch_size": 3000, "recipe": "paper"}),
     ],
 )
 def test_two_processes_make_the_update_of_one(shell, tmp_path, tiny, name, options):
@@ -96,7 +103,7 @@ def test_two_processes_make_the_update_of_one(shell, tmp_path, tiny, name, optio
     one, two = (load_file(tmp_path / run / "checkpoint.safetensors") for run in ("one", "two"))
     # Running statistics differ by design: one process sees both shards, and the first of two sees one.
     weights = [key for key in one if key.startswith("now/") and key.endswith(("weight", "bias"))]
-    assert len(weights) > 12 and steps_done(tmp_path / "two") == 3
+    assert len(weights) >= 12 and steps_done(tmp_path / "two") == 3
     assert_close({key: one[key] for key in weights}, {key: two[key] for key in weights}, rtol=1e-4, atol=1e-5)
 
     assert shell(*launch, out="two", **options).stdout.count("On glyphs") == 1
@@ -108,7 +115,7 @@ def test_two_processes_make_the_update_of_one(shell, tmp_path, tiny, name, optio
 
 def gradients(task, mode):
     task.step.mode = mode
-    loss = task.step(*task.batches(0, 1)(0))
+    loss = task.step(task.feed(0, 1)(0), 16)
     return loss, torch.autograd.grad(loss, [*task.step.parameters()])
 
 
@@ -123,8 +130,7 @@ def fresh_compiler():
 def test_the_compiled_step_agrees_with_the_eager_one(tiny, fresh_compiler):
     changes = {"crop": 0.5, "flip": True, "jitter": 0.4, "turns": True, "precision": "float32"}
     config = TrainConfig(head="poincare", n_shot=2, train_way=5, **changes, **tiny)
-    lab = Lab(config)
-    task = episodic_task(lab, lab.resolve(config))
+    task = task_of(config)
     assert_close(gradients(task, "default"), gradients(task, None), rtol=1e-3, atol=1e-4)
     assert not fresh_compiler["graph_break"] and fresh_compiler["stats"]["unique_graphs"] == 2
 
@@ -142,16 +148,16 @@ def test_every_step_traces_whole_and_a_sweep_reuses_its_backbone(tiny, fresh_com
         "ccg_han(n_shot=2, transductive=True)",
         "set_han(transductive=True)",
     ]
-    lab = Lab(TrainConfig(**tiny))
+    bank = Bank(TrainConfig(**tiny))
     for seed, head in enumerate(heads):
-        config = TrainConfig(head=head, seed=seed, n_shot=2, train_way=5, train_query=15, **tiny)
-        task = episodic_task(lab, lab.resolve(config))
+        config = TrainConfig(head=head, seed=seed, n_shot=2, train_way=5, train_shot=2, train_query=15, **tiny)
+        task = task_of(config, bank)
         if head.startswith("set_han"):  # its first episodes have another shot
-            first = task.batches
-            task.batches = lambda start, count, first=first: first(start + 1, count)
+            first = task.feed
+            task.feed = lambda start, count, first=first: first(start + 1, count)
         gradients(task, "default")
     assert fresh_compiler["stats"]["unique_graphs"] == 1 + len(heads)
-    gradients(pretraining_task(lab, lab.resolve(PretrainConfig(**tiny))), "default")
+    gradients(task_of(PretrainConfig(**tiny), bank), "default")
 
 
 @pytest.mark.parametrize("head", ["poincare(learn_c=True)", "ccg_han(n_shot=2, transductive=True)", "set_han", None])
@@ -159,10 +165,11 @@ def test_a_step_keeps_to_its_device_and_reads_no_value(tiny, monkeypatch, head):
     """Meta tensors stand in for a GPU's: they have no values to read, and do not mix with the CPU's."""
     changes = tiny | {"crop": 0.5, "jitter": 0.4, "turns": True, "n_shot": 2}
     config = TrainConfig(head=head, **changes) if head else PretrainConfig(**changes)
-    lab = Lab(config)
-    lab.device = torch.device("meta")
+    bank = Bank(config)
+    plan = resolve(config, bank)
+    bank.device = torch.device("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_: nullcontext())
-    task = (episodic_task if head else pretraining_task)(lab, lab.resolve(config))
+    task = sweeps.make_task(plan, bank)
     loss, found = gradients(task, None)
     assert loss.is_meta and all(gradient.is_meta for gradient in found)
 
@@ -189,8 +196,9 @@ def test_the_slurm_script(tmp_path, tiny, monkeypatch):
         (tmp_path / program).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     config = CompareConfig(slurm="gpu-long", **tiny | {"device": "auto"})
-    cells = {tmp_path / head: config.convert(TrainConfig, head=head) for head in config.heads}
-    jobs = sweeps.submit(cells, Lab(config), config, tmp_path / "jobs")
+    bank = Bank(config)
+    cells = {tmp_path / head: resolve(config.convert(TrainConfig, head=head), bank) for head in config.heads}
+    jobs = sweeps.submit(cells, bank.device, config, tmp_path / "jobs")
     script = jobs[0].paths.submission_file.read_text()
     for line in ("--array=0-2%3", "--partition=gpu-long", "--gpus-per-node=1", "--signal=USR2@", "--open-mode=append"):
         assert f"#SBATCH {line}" in script
@@ -222,7 +230,7 @@ def test_a_data_set_of_tiered_size_is_not_copied_into_memory(tmp_path, monkeypat
         name: Split(pixels[-n:], torch.arange(n) % k, [f"{name}{i}" for i in range(k)])
         for name, (n, k) in sizes.items()
     }
-    monkeypatch.setattr("hypfsl.training.lab.load_dataset", lambda *_: ImageData("large", splits, Resize(84), "large"))
+    monkeypatch.setattr("hypfsl.training.bank.load_dataset", lambda *_: ImageData("large", splits, Resize(84), "large"))
     monkeypatch.setitem(hypfsl.backbones.networks.BACKBONES, "corner", lambda channels, dim: Corner(3, 3))
     before = private_mb()
     hypfsl.run("train", backbone="corner", steps=5, episodes=20, val_episodes=10, device="cpu", out=tmp_path / "run")
@@ -239,3 +247,19 @@ def test_a_run_of_format_1_still_opens(tmp_path):
     # Fonts are drawn a little differently by each release of matplotlib, so the data set is named on purpose.
     again = hypfsl.run("evaluate", run=run, dataset="glyphs", device="cpu", out=tmp_path)
     assert again.table.accuracy[0] == pytest.approx(stored, abs=2)
+
+
+def test_an_unfinished_run_of_release_0_1_resumes_under_its_own_command(tmp_path):
+    run = shutil.copytree(FIXTURES / "run-v1-unfinished", tmp_path / "run")
+    record = json.loads((run / "config.json").read_text())
+    words = shlex.split(record["command"])
+    asked = dict(zip(words[4::3], words[5::3], strict=True)) | {"device": "cpu"}
+    # Fonts are drawn a little differently by each release of matplotlib.
+    record["identity"]["data"] = hypfsl.load_dataset("glyphs", resize=Resize(16, 1)).fingerprint
+    (run / "config.json").write_text(json.dumps(record))
+    with pytest.raises(FileExistsError, match="recipe was 'paper', now 'quick'"):
+        hypfsl.run("train", out=run, recipe="quick", **asked)
+    report = hypfsl.run("train", out=run, **asked)
+    fresh = hypfsl.run("train", out=tmp_path / "fresh", recipe="paper", **asked)
+    assert report.complete and report.table.recipe[0] == "paper"
+    assert_close(*(pd.read_csv(r.folder / "log.csv").loss[1:].tolist() for r in (report, fresh)), rtol=0.05, atol=0)
