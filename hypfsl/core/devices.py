@@ -9,6 +9,7 @@ __all__ = ['pick_device', 'has_bf16', 'uses_bf16', 'autocast', 'can_compile', 'h
 import os
 import platform
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def can_compile(device: torch.device) -> bool:
     """Whether `torch.compile` has the tools that it needs here."""
     if device.type == "cuda":
         compiler = shutil.which(os.environ.get("CC", "gcc"))
-        return bool(compiler and find_spec("triton")) and torch.cuda.get_device_capability(device)[0] >= 7
+        headers = Path(sysconfig.get_path("include"), "Python.h").exists()  # Triton builds its launchers against them
+        return bool(compiler and headers and find_spec("triton")) and torch.cuda.get_device_capability(device)[0] >= 7
     return bool(shutil.which(os.environ.get("CXX", "g++")))
 
 

@@ -44,11 +44,11 @@ def seeded(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
     """Seed the generators of the CPU and of `device`, with float32 as the default type, for the length of the block."""
     import torch  # here, so that a repeated `hypfsl predict` need not wait for it
 
-    gpus, default = [device] if device and device.type == "cuda" else [], torch.get_default_dtype()
-    with torch.random.fork_rng(devices=gpus):
+    on_gpu, default = device is not None and device.type == "cuda", torch.get_default_dtype()
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if on_gpu else []):
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+        if on_gpu:
+            torch.cuda.manual_seed_all(seed)
         torch.set_default_dtype(torch.float32)
         try:
             yield

@@ -28,6 +28,15 @@ def _choose(rng: np.random.RandomState, sizes: NDArray[np.int64], k: int) -> NDA
 Queries = Literal["balanced", "dirichlet", "mixed"]
 
 
+_BLOCK = 250  # episodes with a generator of their own, so that any stretch of the sequence can be drawn alone
+
+
+def _generators(count: int, seed: int | Sequence[int], start: int) -> list[np.random.RandomState]:
+    # RandomState, unlike Generator, promises the same stream in every NumPy release.
+    numbers = range(start // _BLOCK, (start + count - 1) // _BLOCK + 1)
+    return [np.random.RandomState([*np.atleast_1d(seed), n]) for n in numbers]
+
+
 class Episodes(NamedTuple):
     """Rows of a split, and their labels within each episode."""
 
@@ -42,37 +51,43 @@ class Sampler:
 
     def __init__(
         self,
-        labels: Tensor,  # (n) class numbers
+        labels: Tensor | NDArray[np.integer],  # (n) class numbers
         n_way: int = 5,
         n_shot: int = 1,
         n_query: int = 15,
         queries: Queries = "balanced",
         classes: Sequence[str] | None = None,  # names, for messages
         split: str = "this",  # its name, for messages
+        without: Sequence[int] = (),  # rows that are never drawn
     ) -> None:
         if n_way < 2 or min(n_shot, n_query) < 1:
             raise ValueError(f"episodes need n_way ≥ 2, n_shot ≥ 1 and n_query ≥ 1, got {n_way}, {n_shot}, {n_query}")
         if queries not in ("balanced", "dirichlet", "mixed"):
             raise ValueError(f"queries must be 'balanced', 'dirichlet' or 'mixed', got {queries!r}")
-        numbers, self.sizes = np.unique(labels.cpu().numpy(), return_counts=True)
+        usable = np.delete(np.arange(len(labels)), list(without))
+        labels = torch.as_tensor(labels).cpu().numpy()[usable]
+        numbers, self.sizes = np.unique(labels, return_counts=True)
         if len(numbers) < n_way:
             raise ValueError(
                 f"too few classes: the {split} split has {len(numbers)} but its episodes need {n_way}; "
                 f"lower {'train_way' if split == 'train' else 'n_way'} or add classes"
             )
         if self.sizes.min() < n_shot + n_query:
-            number = numbers[self.sizes.argmin()].item()
+            number, aside = numbers[self.sizes.argmin()].item(), "(not counting copies) " if without else ""
             raise ValueError(
                 f"class {classes[number] if classes else number!r} of the {split} split has {self.sizes.min()} images "
-                f"but n_shot + n_query = {n_shot + n_query}; lower either one or drop the class"
+                f"{aside}but n_shot + n_query = {n_shot + n_query}; lower either one or drop the class"
             )
-        self.rows, self.starts = np.argsort(labels.cpu().numpy(), kind="stable"), self.sizes.cumsum() - self.sizes
+        self.rows, self.starts = usable[np.argsort(labels, kind="stable")], self.sizes.cumsum() - self.sizes
         self.n_way, self.n_shot, self.n_query, self.queries = n_way, n_shot, n_query, queries
+
+    def _classes(self, rng: np.random.RandomState, count: int) -> NDArray[np.int64]:
+        return _choose(rng, np.full(count, len(self.sizes)), self.n_way)
 
     def _block(self, rng: np.random.RandomState, count: int) -> list[NDArray[np.int64]]:
         total = self.n_way * self.n_query
         room = self.n_query if self.queries == "balanced" else min(total, self.sizes.min() - self.n_shot)
-        chosen = _choose(rng, np.full(count, len(self.sizes)), self.n_way)
+        chosen = self._classes(rng, count)
         rows = self.rows[self.starts[chosen][..., None] + _choose(rng, self.sizes[chosen], self.n_shot + room)]
         kept = np.tile(np.arange(total), (count, 1))
         if self.queries != "balanced":
@@ -87,9 +102,11 @@ class Sampler:
 
     def draw(self, count: int, seed: int | Sequence[int] = 0, start: int = 0) -> Episodes:
         """Episodes `start` to `start + count` of the endless sequence that `seed` names."""
-        size = 250  # each block has its own generator, so that any stretch of the sequence can be drawn alone
-        numbers = range(start // size, (start + count - 1) // size + 1)
-        # RandomState, unlike Generator, promises the same stream in every NumPy release.
-        blocks = [self._block(np.random.RandomState([*np.atleast_1d(seed), n]), size) for n in numbers]
-        parts = (np.concatenate(part)[start % size :][:count] for part in zip(*blocks, strict=True))
+        blocks = [self._block(rng, _BLOCK) for rng in _generators(count, seed, start)]
+        parts = (np.concatenate(part)[start % _BLOCK :][:count] for part in zip(*blocks, strict=True))
         return Episodes(*map(torch.from_numpy, parts))
+
+    def classes(self, count: int, seed: int | Sequence[int] = 0) -> Tensor:
+        """Which classes (count, n_way) the first episodes hold, by their place among the sorted labels."""
+        blocks = [self._classes(rng, _BLOCK) for rng in _generators(count, seed, 0)]
+        return torch.from_numpy(np.concatenate(blocks)[:count])

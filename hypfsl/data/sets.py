@@ -43,6 +43,7 @@ class Split:
     images: "Tensor"  # (n, size, size, channels) uint8, memory-mapped
     labels: "Tensor"  # (n,) int64 indices into `classes`
     classes: list[str]
+    copies: list[int] = field(default_factory=list)  # rows that repeat an image of their class or of an earlier split
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class ImageData:
     resize: Resize
     fingerprint: str  # of pixels, labels and class names, wherever the files lie
     notes: list[str] = field(default_factory=list)  # what the loader has to report about the files
+    marks: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # each class's four lowest image hashes, which identify it
 
 
 def cache_folder() -> Path:
@@ -101,6 +105,17 @@ def find_duplicates(images: Iterable[tuple[object, str, Source]]) -> list[str]:
     return [f"{len(copies)} image(s) in more than one class or split: {'; '.join(shown)}{more}"] if copies else []
 
 
+def _copies(groups: list[str], hashes: list[list[bytes]]) -> dict[str, list[int]]:
+    """For each split, the stored rows that repeat an image of their own class or of an earlier split."""
+    copies, earlier = dict[str, list[int]](), set[bytes]()
+    for split in SPLITS:
+        classes = [sorted(keys) for group, keys in zip(groups, hashes, strict=True) if group.startswith(f"{split}/")]
+        repeats = [key in earlier or (i > 0 and key == keys[i - 1]) for keys in classes for i, key in enumerate(keys)]
+        copies[split] = np.flatnonzero(repeats).tolist()
+        earlier.update(chain(*classes))
+    return copies
+
+
 def _decode(name: str, listing: Listing, resize: Resize, out: BinaryIO, spool: BinaryIO) -> dict[str, Any]:
     """Stream all pixels to `out`, and return what else there is to know about them."""
     groups = [(f"{split}/{label}", listing[split][label]) for split in SPLITS for label in sorted(listing[split])]
@@ -117,7 +132,12 @@ def _decode(name: str, listing: Listing, resize: Resize, out: BinaryIO, spool: B
         for (group, sources), keys in zip(groups, hashes, strict=True)
         for key, source in zip(keys, sources, strict=True)
     )
-    return {"counts": counts, "fingerprint": digest(counts, contents), "notes": find_duplicates(images)}
+    about = {"counts": counts, "fingerprint": digest(counts, contents), "notes": find_duplicates(images)}
+    marks = {
+        group.partition("/")[2]: [key[:5].hex() for key in sorted(set(keys))[:4]]
+        for (group, _), keys in zip(groups, hashes, strict=True)
+    }
+    return about | {"marks": marks, "copies": _copies([group for group, _ in groups], hashes)}
 
 # %% ../../nbs/2_data/02_sets.ipynb #8dd102b0
 PIXEL_VERSION = 1  # raise it when the same files would decode to other pixels
@@ -143,10 +163,15 @@ def _map(name: str, entry: Path, resize: Resize) -> ImageData:
         images = torch.from_numpy(pixels).view(-1, resize.size, resize.size, resize.channels)
     counts = about["counts"]
     splits = {
-        split: Split(part, torch.repeat_interleave(torch.tensor([*counts[split].values()]).long()), [*counts[split]])
+        split: Split(
+            part,
+            torch.repeat_interleave(torch.tensor([*counts[split].values()]).long()),
+            [*counts[split]],
+            about["copies"][split],
+        )
         for split, part in zip(SPLITS, images.split([sum(counts[s].values()) for s in SPLITS]), strict=True)
     }
-    return ImageData(name, splits, resize, about["fingerprint"], about["notes"])
+    return ImageData(name, splits, resize, about["fingerprint"], about["notes"], about["marks"])
 
 
 def cached_data(
@@ -158,7 +183,7 @@ def cached_data(
 ) -> ImageData:
     """Map a data set from the cache, decoding it first if need be."""
     slot = cache_folder() / "tensors" / digest(name, origin, asdict(resize))
-    entry, scratch = slot / digest(state, PIXEL_VERSION), slot / "scratch"
+    entry, scratch = slot / digest(state, PIXEL_VERSION, "marks"), slot / "scratch"
     slot.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(slot.with_suffix(".lock")):
         if not entry.exists():

@@ -7,6 +7,7 @@ __all__ = ['play_user', 'CalibrationConfig', 'calibration']
 
 # %% ../../nbs/9_photos/07_calibration.ipynb #8970f6bb
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,7 @@ from .probabilities import Array, Scorer, calibration_error, fit_sharpness, log_
 from ..protonet.evaluation import estimate
 from ..studies.reports import Findings, Report, conduct, new_figure
 from ..training.parameters import CIRCUMSTANCES, Parameters, Several
+from ..training.runs import read_record
 
 # %% ../../nbs/9_photos/07_calibration.ipynb #9a387f1a
 def play_user(
@@ -61,9 +63,15 @@ def calibration(config: CalibrationConfig) -> Report:
     # Only CUB and folders have more detail to give than their usual size holds. The encoder does its own crop.
     detailed = config.dataset.startswith("cub") or config.dataset not in DATASETS
     resize = replace(encoder.resize, crop_pct=encoder.resize.crop_pct and 1) if detailed else None
-    data = load_dataset(config.dataset, config.data_root, resize)
+    run = Path(config.model).expanduser()
+    stored = read_record(run)["parameters"] if encoder.run and (run / "config.json").exists() else {}
+    load = partial(load_dataset, config.dataset, config.data_root, split_seed=stored.get("split_seed", 0))
+    if encoder.run:
+        encoder.run.blueprint.refuse_leak(load(encoder.resize), [config.split], config.model)
+    data = load(resize)
     split = data.splits[config.split]
-    rows = [np.flatnonzero(split.labels == label)[: config.per_class] for label in range(len(split.classes))]
+    distinct = split.labels.index_fill(0, torch.tensor(split.copies, dtype=torch.long), -1)
+    rows = [np.flatnonzero(distinct == label)[: config.per_class] for label in range(len(split.classes))]
     if len(rows) < config.n_way or min(map(len, rows)) <= max(config.shots):
         raise ValueError(
             f"needs {config.n_way} classes of more than {max(config.shots)} images, but {config.split} has "

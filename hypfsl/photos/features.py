@@ -21,6 +21,7 @@ from ..backbones.hub import MODEL_FILES, is_pretrained, model_folder
 from ..data.images import Pixels, Resize, Source, UnreadableImage, batches, in_parallel, n_workers, read_image
 from ..data.sets import PIXEL_VERSION, cache_folder, digest, progress, signature
 from .probabilities import Array, sphere_scores
+from ..training.runs import require_finished
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,6 +51,7 @@ class Encoder:
             from hypfsl.training.model import load_model
 
             self.run = load_model(model)
+            require_finished(Path(model).expanduser())
             self.files, plan = [Path(model).expanduser().absolute() / "model.safetensors"], self.run.blueprint
             needed = self.files + (_timm_files(plan.backbone) if plan.timm else [])
             self._own_scores = self.run.head.classes_apart

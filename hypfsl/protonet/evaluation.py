@@ -132,16 +132,6 @@ class Estimate(NamedTuple):
         seeds = "" if math.isnan(self.seed_ci95) else f" (± {self.seed_ci95:.2f} over seeds)"
         return f"{self.mean:.2f} ± {self.ci95:.2f}{seeds}"
 
-    @property
-    def margin(self) -> float:
-        """The wider of the two half-widths."""
-        return self.seed_ci95 if self.seed_ci95 > self.ci95 else self.ci95
-
-    @property
-    def clear(self) -> bool:
-        """Whether every interval that we have leaves out zero."""
-        return abs(self.mean) > self.margin
-
 
 def _half_width(values: Tensor) -> float:
     from scipy.special import stdtrit

@@ -8,6 +8,7 @@ __all__ = ['Head', 'nearness', 'check_temperature', 'ProtoNet', 'LearnedBall']
 # %% ../../nbs/4_protonet/01_protonet.ipynb #265c0f7a
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -77,7 +78,10 @@ class Head(nn.Module):
 
         The vectors are a backbone's features. For the ball they are tangent vectors at the origin, not points.
         """
-        scores = self.score(*self.arrange(support, labels, query, n_way))
+        # Under a caller's autocast the heads' small layers would run in float16, where their constants vanish.
+        kind = query.device.type
+        with torch.autocast(kind, enabled=False) if kind in ("cpu", "cuda") else nullcontext():
+            scores = self.score(*self.arrange(support, labels, query, n_way))
         return scores.to(torch.promote_types(query.dtype, torch.float32))
 
     def arrange(

@@ -156,7 +156,7 @@ def ablation(config: AblationConfig) -> Report:
         blueprint, sampler = cast(Model, bank.trained).blueprint, exam.sampler(bank.data, "test")
         narrow = _matched(settled, blueprint, heads["transductive: CCG + HAN"], folder / "narrow")
         results = examine(bank, exam, trained) | narrow
-        table = tabulate(results, {label: f"{label.split(':')[0]}: CCG + HAN" for label in results})
+        table = tabulate(results, {label: f"{label.split(':')[0]}: CCG + HAN" for label in results}, config.margin)
         table = table.join(curvature_spread(results, sampler), on="label")
         disturbance, figure = _figure_5(results, sampler, exam)
         figures, tables = (
@@ -173,10 +173,11 @@ def _verdict(table: pd.DataFrame) -> str:
         """Against the row that is best on validation, among those without this part."""
         without = table[table.index.str.startswith(f"{setting}: {part}")]
         best = without.iloc[int(without.val_accuracy.argmax())]
-        return f"{-best.difference:.2f} ± {best.difference_ci95:.2f}"
+        return f"{-best.difference:.2f} ± {best.difference_claim95:.2f}"
 
     return (
         f"Leaving out HAN costs {cost('inductive', 'no HAN')} points inductive and {cost('transductive', 'no HAN')} "
         f"transductive; fixing c in place of CCG costs {cost('inductive', 'no CCG, c')} and "
         f"{cost('transductive', 'no CCG, c')}."
+        + (" These are for one seed, and say nothing of the next." if table.seeds.max() == 1 else "")
     )

@@ -20,11 +20,11 @@ from .reports import Findings, Report, new_figure
 from .summary import describe, draw, ranked, raw_tables, tabulate, verdict
 from ..training.bank import Bank, Exam, reopen, stored_request
 from ..training.episodic import full_heads, tune
-from ..training.loop import is_trained
 from ..training.model import fingerprint
 from ..training.parameters import Parameters, PretrainConfig, Several, Sweep, TrainConfig
 from ..training.plan import fill, record_of, resolve
 from ..training.registry import head_text, make_head, parse_head
+from ..training.runs import is_trained
 from ..training.sweeps import train_in
 
 if TYPE_CHECKING:
@@ -93,6 +93,8 @@ class CompareConfig(Sweep):
     """The parameters of `compare`."""
 
     experiment = "compare"
+    seeds: int = Field(3, ge=1, le=1000, description=Sweep.model_fields["seeds"].description)
+    fit_scale: bool = Field(True, description=Sweep.model_fields["fit_scale"].description)
     heads: Several[str] = Field(["euclidean", "poincare", "sphere"], description="the heads, each with any options")
 
 
@@ -113,11 +115,13 @@ def compare(config: CompareConfig) -> Report:
 
     def work(folder: Path) -> Findings:
         results = examine(bank, Exam.of(config), train_all(config, bank, folder, entries))
-        table = tabulate(results, ranked(results)[0])
+        table = tabulate(results, ranked(results)[0], config.margin)
         if not bank.trained:
             table["untrained"] = _untrained(config, bank, list(results))
         text = describe(table, [] if bank.trained else ["untrained"])
         complete = len(results) == len(entries)
-        return Findings(table, verdict(results), text, {"compare": draw(table)}, raw_tables(results), complete)
+        return Findings(
+            table, verdict(results, config.margin), text, {"compare": draw(table)}, raw_tables(results), complete
+        )
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))

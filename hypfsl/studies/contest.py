@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..backbones.networks import BACKBONES
 from ..backbones.pretrained import Pretrained
 from ..core.files import read_json, write_json
 from ..core.process import reusing_memory, seeded
@@ -27,12 +28,12 @@ from ..sphere_vs_ball.diagnostic import diagnose_head
 from .reports import Findings, Report, conduct
 from ..training.bank import Bank, Exam
 from ..training.episodic import tune
-from ..training.loop import OutOfTime, is_trained
+from ..training.loop import OutOfTime
 from ..training.model import Model, load_head, load_model
 from ..training.parameters import Parameters, Sweep, TrainConfig
 from ..training.plan import Plan, fill, resolve
 from ..training.registry import head_text
-from ..training.runs import read_record
+from ..training.runs import is_trained, read_record
 from ..training.sweeps import sweep
 
 # %% ../../nbs/8_studies/02_contest.ipynb #fa528a48
@@ -67,13 +68,15 @@ def train_all(config: Sweep, bank: Bank, folder: Path, entries: Entries) -> dict
     values = fill(config, bank, [changes["head"] for changes in entries.values()])
     shared = {key: value for key, value in values.items() if key in TrainConfig.model_fields} | {"out": None}
     asked = {label: config.convert(TrainConfig, **shared | dict(changes)) for label, changes in entries.items()}
-    heads = _tuned({label: resolve(one, bank) for label, one in asked.items()}, bank, folder)
+    plans = {label: resolve(one, bank) for label, one in asked.items()}
+    heads = _tuned(plans, bank, folder)
     repeats = 1 if config.slurm else max(1, config.seeds // config.workers)
     cells, folders = dict[Path, Plan](), dict[str, list[Path]]()
     for label, one in asked.items():
         words = [heads[label], *(f"{key}={value}" for key, value in entries[label].items() if key != "head")]
         name = re.sub(r"[^\w.=]+", "-", " ".join(words)).strip("-")
-        paths = {seed: folder / f"{name}-seed{seed}" for seed in range(config.seed, config.seed + config.seeds)}
+        count = config.seeds if plans[label].samplers or not plans[label].frozen else 1  # else no seed changes anything
+        paths = {seed: folder / f"{name}-seed{seed}" for seed in range(config.seed, config.seed + count)}
         folders[label] = list(paths.values())
         for seed, path in paths.items():
             cells[path] = resolve(one.convert(TrainConfig, head=heads[label], seed=seed), bank, repeats)
@@ -89,23 +92,14 @@ class Result:
     features: Tensor  # (n, dim) of the test images
     scores: dict[Queries, Tensor]  # (seeds, episodes) accuracies
     facts: dict[str, Any]  # columns of its row
+    classes: Tensor  # (episodes, n_way) those of each episode
+    random: bool  # whether another training seed would give another model
 
 
 def _overlap(data: ImageData, model: Model) -> str:
     if shared := set(model.blueprint.seen) & set(data.splits["test"].classes):
         return f"trained on {len(shared)} classes with the names of test classes"
     return model.backbone.overlap(data.name) if isinstance(model.backbone, Pretrained) else ""
-
-
-def _scarcity(data: ImageData) -> str:
-    """More episodes narrow the interval, but they cannot make up for few images."""
-    test = data.splits["test"]
-    if len(test.labels) >= 2000 and len(test.classes) >= 20:
-        return ""
-    return (
-        f"the episodes reuse just {len(test.labels)} images of {len(test.classes)} classes, so a small lead may not "
-        "hold on others; try another split_seed"
-    )
 
 
 def _load(folder: Path, bank: Bank) -> Model:
@@ -119,9 +113,11 @@ def _training_facts(folders: Sequence[Path]) -> dict[str, Any]:
     ends = pd.DataFrame([read_json(folder / "training.json") for folder in folders if is_trained(folder)])
     ends = ends.reindex(columns=["steps", "val_accuracy", "minutes", "cpu_minutes", "hardware"])
     starts = pd.concat([pd.read_csv(folder / "log.csv", nrows=1) for folder in folders]).reindex(columns=["radius"])
+    scales = pd.concat([pd.read_csv(folder / "log.csv").tail(1) for folder in folders]).reindex(columns=["scale"]).scale
     return {
         "steps": ends.steps.max(),
         "r_start": starts.radius.mean(),
+        "fitted_scale": scales.mean(),
         "val_accuracy": ends.val_accuracy.mean(),
         "minutes": ends.minutes.sum(),
         "cpu_minutes": ends.cpu_minutes.mean(),
@@ -129,15 +125,28 @@ def _training_facts(folders: Sequence[Path]) -> dict[str, Any]:
     }
 
 
+def _failure(folder: Path, frozen: bool) -> str:
+    """Why this model is no evidence for or against its head; "" if it is."""
+    if not is_trained(folder):
+        return "its training has not ended"
+    end, n_way = read_json(folder / "training.json"), read_record(folder)["parameters"]["n_way"]
+    if frozen:
+        return ""
+    if end["val_accuracy"] < 100 / n_way + 3:
+        return "it is no better than chance on the validation classes"
+    started_trained = read_record(folder)["parameters"]["backbone"] not in BACKBONES
+    return "" if end["best_step"] or started_trained else "training never improved on its initial weights"
+
+
 def _sit(bank: Bank, exam: Exam, kinds: Sequence[Queries], folders: Sequence[Path], models: Sequence[Model]) -> Result:
     began, first, blueprint = time.perf_counter(), models[0], models[0].blueprint
     features = [bank.features(model.backbone, "test", exam.views) for model in models]
-    scores = {}
+    scores, frozen = {}, bool(read_record(folders[0])["parameters"].get("frozen"))
     for kind in kinds:
         sampler, seeds = exam.sampler(bank.data, "test", kind), zip(models, features, strict=True)
         scores[kind] = torch.stack([accuracies(model.head, x, sampler, exam.episodes, exam.seed) for model, x in seeds])
     diagnosis = diagnose_head(first.head, features[0], exam.sampler(bank.data, "test"))
-    notes = [_overlap(bank.data, first), _scarcity(bank.data), *(note.partition(":")[0] for note in bank.data.notes)]
+    notes = [_overlap(bank.data, first), *(note.partition(":")[0] for note in bank.data.notes)]
     facts: dict[str, Any] = {
         "dataset": bank.data.name,
         "backbone": Path(blueprint.backbone).name if blueprint.timm else blueprint.backbone,
@@ -151,10 +160,12 @@ def _sit(bank: Bank, exam: Exam, kinds: Sequence[Queries], folders: Sequence[Pat
         **(diagnosis._asdict() if diagnosis else {}),
         **_training_facts(folders),
         "options": head_text(blueprint.head, blueprint.options),
+        "failure": next(filter(None, (_failure(folder, frozen) for folder in folders)), ""),
         "note": "; ".join(filter(None, notes)),
     }
     facts["minutes"] += (time.perf_counter() - began) / 60
-    return Result(first, features[0], scores, facts)
+    classes = exam.sampler(bank.data, "test").classes(exam.episodes, exam.seed)
+    return Result(first, features[0], scores, facts, classes, not frozen or bool(list(first.head.parameters())))
 
 
 def examine(bank: Bank, exam: Exam, folders: Mapping[str, Sequence[Path]]) -> dict[str, Result]:

@@ -22,7 +22,7 @@ from ..protonet.heads import Head, ProtoNet
 from ..sphere_vs_ball.diagnostic import generated_curvatures
 from .contest import Result, examine, study, train_all
 from .reports import Findings, Report, new_figure
-from .summary import describe, draw, raw_tables, tabulate, verdict
+from .summary import contrast, describe, draw, raw_tables, tabulate, verdict
 from ..training.bank import Bank, Exam
 from ..training.episodic import full_heads
 from ..training.parameters import PretrainConfig, Several, Sweep, TrainConfig
@@ -159,7 +159,7 @@ def curvature(config: CurvatureConfig) -> Report:
         )
         label, first = next(iter(results.items()))
         spread = curvature_spread(results, sampler)
-        table = tabulate(results, label).join(spread, on="label")
+        table = tabulate(results, label, config.margin).join(spread, on="label")
         text, figures = describe(table), {"curvature": draw(table)}
         if len(spread):
             text.append("The generated curvatures:\n" + spread.to_string(float_format="{:.3g}".format))
@@ -175,17 +175,22 @@ def curvature(config: CurvatureConfig) -> Report:
             f"Choosing c for each task gains {seen} points on the queries that chose it, {fresh} on fresh ones."
         )
         tables = raw_tables(results) | {"preference": gains.reset_index()}
-        return Findings(table, _verdict(results), text, figures, tables, len(results) == len(entries))
+        return Findings(table, _verdict(results, config.margin), text, figures, tables, len(results) == len(entries))
 
     return study(config, work, record)
 
 
-def _verdict(results: dict[str, Result]) -> str:
+def _verdict(results: dict[str, Result], margin: float) -> str:
     if not {"ccg_han", *_CONTROLS} <= set(results):
-        return verdict(results)
-    gains = [estimate(results["ccg_han"].scores["balanced"] - results[name].scores["balanced"]) for name in _CONTROLS]
-    helps = all(gain.mean > 0 and gain.clear for gain in gains)
+        return verdict(results, margin)
+    found = [contrast(results["ccg_han"], results[name], margin, len(results)) for name in _CONTROLS]
+    fixed, sphere, flat = (
+        f"{gap.mean:+.2f} ± {gap.half_width(len(results)):.2f} ({outcome})" for gap, outcome in found
+    )
+    helps = all(outcome == "better" for _, outcome in found)
+    seeds = " With one seed, no difference can be decided: run with seeds=3." if found[0][0].n_seeds == 1 else ""
     return (
-        f"Generated curvature {'adds to' if helps else 'is not shown to add to'} aggregation here: ccg_han leads HAN "
-        f"at a fixed c by {gains[0]} points, HAN on the sphere by {gains[1]} and HAN in flat space by {gains[2]}."
+        f"Generated curvature {'adds to' if helps else 'is not shown to add to'} aggregation here. In points, ccg_han "
+        f"is {fixed} against HAN at a fixed c, {sphere} against HAN on the sphere, and {flat} against HAN in flat "
+        f"space.{seeds}"
     )

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat
 
 from .contest import examine, study, train_all
 from .reports import Findings, Report, new_figure, plain
-from .summary import describe, raw_tables, tabulate
+from .summary import describe, failures, raw_tables, tabulate
 from ..training.bank import Bank, Exam
 from ..training.episodic import full_heads
 from ..training.parameters import Several, Sweep
@@ -39,7 +39,7 @@ def rim(config: RimConfig) -> Report:
     def work(folder: Path) -> Findings:
         folders = train_all(config, bank, folder, entries)
         results = examine(bank, Exam.of(config), folders)
-        table = tabulate(results, next(iter(results)))
+        table = tabulate(results, next(iter(results)), config.margin)
         logs = [pd.read_csv(path / "log.csv").assign(label=label) for label, paths in folders.items() for path in paths]
         radii = pd.concat(logs).groupby(["label", "step"], sort=False)[["radius", "at_rim", "val_accuracy"]].mean()
         figure, first = new_figure(8, 3), table.iloc[0]
@@ -56,7 +56,7 @@ def rim(config: RimConfig) -> Report:
             f"from {row.r_start:.2f} to {row.r_avg:.2f} with {row.label}, scoring {row.accuracy:.1f}%"
             for row in table.itertuples()
         )
-        verdict = f"With the rim at {first.r_rim:.2f}, the mean radius goes {'; and '.join(moves)}."
+        verdict = f"With the rim at {first.r_rim:.2f}, the mean radius goes {'; and '.join(moves)}.{failures(results)}"
         tables, complete = raw_tables(results) | {"radii": radii.reset_index()}, len(results) == len(entries)
         return Findings(table, verdict, describe(table), {"rim": figure}, tables, complete)
 

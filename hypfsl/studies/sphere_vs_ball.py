@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from .contest import examine, study, train_all
 from .reports import Findings, Report, new_figure, plain
-from .summary import describe, raw_tables, tabulate
+from .summary import describe, failures, raw_tables, tabulate
 from ..training.bank import Bank, Exam
 from ..training.episodic import full_heads
 from ..training.parameters import Several, Sweep
@@ -95,12 +95,14 @@ def sphere_vs_ball(config: SphereVsBallConfig) -> Report:
 
     def work(folder: Path) -> Findings:
         results = examine(bank, Exam.of(config), train_all(config, bank, folder, entries))
-        table = tabulate(results, {label: f"{entry['dim']} {heads[-1]}" for label, entry in entries.items()})
+        table = tabulate(
+            results, {label: f"{entry['dim']} {heads[-1]}" for label, entry in entries.items()}, config.margin
+        )
         table = table.reindex(columns=[*table, *(r for r in _RADII if r not in table)]).merge(published(), how="left")
         text = describe(table, ["paper_accuracy"] if table.paper_accuracy.notna().any() else [])
         table.loc[table["head"] == "sphere", _RADII] = config.radius or 22.36
         figures, complete = {"sphere_vs_ball": width_figure(table)}, len(results) == len(entries)
-        return Findings(table, _verdict(table), text, figures, raw_tables(results), complete)
+        return Findings(table, _verdict(table) + failures(results), text, figures, raw_tables(results), complete)
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))
 
@@ -109,9 +111,19 @@ def _verdict(table: pd.DataFrame) -> str:
     balls = table[(table["head"] == "poincare") & table.against.notna()]
     if balls.empty:
         return "No ball has a sphere to be compared with yet."
-    margin = balls[["difference_ci95", "difference_seed_ci95"]].astype(float).max(axis=1)
+    counts = balls.outcome.value_counts()
+    words = {
+        "better": "beat",
+        "worse": "lose to",
+        "equivalent": "are equivalent to",
+        "undecided": "are undecided against",
+    }
+    outcomes = ", ".join(
+        f"{counts[key]} {text} the sphere of their width" for key, text in words.items() if key in counts
+    )
+    scales = "fitted" if table.fitted_scale.notna().any() else "the paper's, not fitted"
+    seeds = " One seed says nothing of the next." if table.seeds.max() == 1 else ""
     return (
-        f"Of {len(balls)} balls on {table.dataset[0]}, {(balls.difference > margin).sum()} beat the sphere of their "
-        f"width and {(balls.difference < -margin).sum()} lose to it; {(balls.at_rim > 95).sum()} have over 95% of "
-        "their points at the rim."
+        f"Of {len(balls)} balls on {table.dataset.iloc[0]}, {(balls.at_rim > 95).sum()} have over 95% of their points "
+        f"at the rim; {outcomes or 'none is evidence'}. The scales are {scales}.{seeds}"
     )

@@ -17,7 +17,7 @@ from .contest import examine, study, train_all
 from .reports import Findings, Report, new_figure
 from .summary import describe, draw, raw_tables, tabulate, verdict
 from ..training.bank import Bank, Exam
-from ..training.episodic import full_heads
+from ..training.episodic import MOST_EXTENSIONS, beyond, full_heads
 from ..training.loop import OutOfTime
 from ..training.parameters import Several, Sweep
 from ..training.plan import fill, record_of
@@ -40,27 +40,41 @@ class TemperatureConfig(Sweep):
     scales: Several[PositiveFloat] = Field([2.0, 4.0, 8.0, 16.0, 32.0], description="the scales that every head tries")
 
 
+def _grid(config: TemperatureConfig, scales: dict[str, list[float]]) -> pd.DataFrame:
+    rows = [(family, scale, _FAMILIES[family](scale)) for family in scales for scale in sorted(scales[family])]
+    grid = pd.DataFrame(rows, columns=["family", "scale", "head"])
+    return grid.assign(head=full_heads(config, list(grid["head"])))
+
+
+def _search(config: TemperatureConfig, bank: Bank, folder: Path) -> pd.DataFrame:
+    """Each head's validation accuracy at each scale. A head whose best is at an end of its list tries one further."""
+    scales = {family: list(config.scales) for family in _FAMILIES}
+    for _ in range(MOST_EXTENSIONS + 1):
+        grid = _grid(config, scales)
+        tried = train_all(config.model_copy(update={"seeds": 1}), bank, folder, {h: {"head": h} for h in grid["head"]})
+        if len(tried) < grid["head"].nunique():
+            raise OutOfTime
+        grid["val_accuracy"] = [read_json(tried[head][0] / "training.json")["val_accuracy"] for head in grid["head"]]
+        for family, rows in grid.groupby("family"):
+            if further := beyond(rows.scale.tolist(), rows.val_accuracy.tolist()):
+                scales[str(family)].append(further)
+    return grid
+
+
 def temperature(config: TemperatureConfig) -> Report:
     """Compare the geometries after giving each the same search for its scale."""
     if config.c is not None or config.radius is not None:
         raise ValueError("this experiment searches for c and radius itself; give `scales` instead")
-    grid = pd.DataFrame(
-        [{"family": name, "scale": s, "head": text(s)} for name, text in _FAMILIES.items() for s in config.scales]
-    )
-    grid["head"] = full_heads(config, list(grid["head"]))
-    bank = Bank(config)
+    if config.fit_scale:
+        raise ValueError("this experiment searches for the scale, so it cannot also be learned; leave fit_scale out")
+    bank, heads = Bank(config), list(_grid(config, dict.fromkeys(_FAMILIES, config.scales))["head"])
 
     def work(folder: Path) -> Findings:
-        tried = train_all(
-            config.model_copy(update={"seeds": 1}), bank, folder, {head: {"head": head} for head in grid["head"]}
-        )
-        if len(tried) < grid["head"].nunique():
-            raise OutOfTime
-        grid["val_accuracy"] = [read_json(tried[head][0] / "training.json")["val_accuracy"] for head in grid["head"]]
+        grid = _search(config, bank, folder)
         chosen = grid.loc[grid.groupby("family", sort=False).val_accuracy.idxmax()].set_index("family")
         entries = {str(family): {"head": head} for family, head in chosen["head"].items()}
         results = examine(bank, Exam.of(config), train_all(config, bank, folder, entries))
-        table = tabulate(results, "sphere")
+        table = tabulate(results, "sphere", config.margin)
         table["scale"] = table.label.map(chosen.scale)
         search = new_figure(6, 3.6)
         ax = search.subplots()
@@ -75,10 +89,11 @@ def temperature(config: TemperatureConfig) -> Report:
             f"{(by_family.max() - by_family.min()).max():.1f} "
             f"points; at their best scales, the heads lie within {by_family.max().max() - by_family.max().min():.1f}.",
         ]
-        if at_edge := list(chosen.index[chosen.scale.isin([min(config.scales), max(config.scales)])]):
+        ends = grid.groupby("family").scale.agg(["min", "max"])
+        if at_edge := [str(family) for family, scale in chosen.scale.items() if scale in ends.loc[[family]].to_numpy()]:
             text[-1] += f" The best scale is at the end of the list for: {', '.join(at_edge)}."
         figures = {"temperature": draw(table), "temperature_search": search}
         tables = raw_tables(results) | {"temperature_search": grid}
-        return Findings(table, verdict(results), text, figures, tables, len(results) == len(entries))
+        return Findings(table, verdict(results, config.margin), text, figures, tables, len(results) == len(entries))
 
-    return study(config, work, record_of(config, bank, fill(config, bank, list(grid["head"]))))
+    return study(config, work, record_of(config, bank, fill(config, bank, heads)))

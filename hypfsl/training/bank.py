@@ -31,7 +31,7 @@ from ..data.sets import ImageData
 from ..protonet.evaluation import embed, embed_views
 from .model import Blueprint, Model, fingerprint, load_model
 from .parameters import Fitting, PretrainConfig, TrainConfig
-from .runs import read_record
+from .runs import read_record, require_finished
 
 # %% ../../nbs/7_training/05_bank.ipynb #6e773035
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Exam:
         return cls(**config.model_dump(include=set(cls.__annotations__)))
 
     def sampler(self, data: ImageData, split: str, queries: Queries = "balanced") -> Sampler:
-        """The episodes of a split, or an error that says why they cannot exist."""
+        """The episodes of a split, or an error that says why they cannot exist. Copies of an image count once."""
         part = data.splits[split]
-        return Sampler(part.labels, self.n_way, self.n_shot, self.n_query, queries, part.classes, split)
+        return Sampler(part.labels, self.n_way, self.n_shot, self.n_query, queries, part.classes, split, part.copies)
 
 
 def chosen_recipe(config: Fitting) -> Recipe:
@@ -73,7 +73,9 @@ def _trained(name: str) -> Model | None:
         return Model(Blueprint(name, asdict(Resize(**backbone.resize)), timm=True), backbone)
     if not Path(name).expanduser().is_dir():
         look_up("backbone", name, {**BACKBONES, "a run folder": None, "timm/NAME": None})
-    return load_model(name)
+    model = load_model(name)
+    require_finished(Path(name).expanduser())
+    return model
 
 # %% ../../nbs/7_training/05_bank.ipynb #914891ed
 class Bank:
@@ -166,4 +168,5 @@ def reopen(run: str | Path, **changes: Any) -> tuple[Bank, Model, Exam]:
             f"the images of {config.dataset} are not those that {run} was made with; "
             f"to test on them anyway, pass -p dataset {config.dataset}"
         )
+    model.blueprint.refuse_leak(bank.data, ["test"], str(run))
     return bank, model, Exam.of(config)

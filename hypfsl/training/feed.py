@@ -34,7 +34,7 @@ Feed: TypeAlias = Callable[[int, int], Callable[[int], Batch]]  # (first, count)
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from pinned memory leaves the host free to prepare the next step."""
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return (tensor.pin_memory() if torch.accelerator.is_available() else tensor).to(device, non_blocking=True)
     return tensor.to(device)
 
 

@@ -7,7 +7,7 @@ __all__ = ['write_tensors', 'read_tensors', 'Blueprint', 'Model', 'fingerprint',
 
 # %% ../../nbs/7_training/04_model.ipynb #69443e42
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -23,6 +23,7 @@ from ..backbones.pretrained import Pretrained
 from ..core.files import write_atomically
 from ..core.process import seeded
 from ..data.images import Resize
+from ..data.sets import ImageData
 from .registry import head_options, make_head
 from .runs import FORMAT, check_format
 
@@ -61,6 +62,21 @@ class Blueprint:
     seen: list[str] = field(default_factory=list)  # the classes that it was trained on
     datasets: list[str] = field(default_factory=list)  # and the data sets that they came from
     recipe: str = "paper"  # the one that first trained the backbone
+    marks: list[str] = field(default_factory=list)  # hashes of a few images of each class in `seen`
+
+    def refuse_leak(self, data: ImageData, splits: Sequence[str], name: str) -> None:
+        """Raise if this model was trained on classes of these splits, under whatever names they now have."""
+        marks, same_set = set(self.marks), data.name in self.datasets
+
+        def was_seen(label: str) -> bool:
+            own = data.marks.get(label, [])  # one shared image may be a stray copy; half of them are the class
+            return (same_set and label in self.seen) or (bool(own) and 2 * len(marks.intersection(own)) >= len(own))
+
+        if leaked := [label for split in splits for label in data.splits[split].classes if was_seen(label)]:
+            raise ValueError(
+                f"{name} was trained on {len(leaked)} classes that are now held out, such as {leaked[0]!r}; "
+                "use the classes and the split_seed that it was trained with, or train it again"
+            )
 
 
 class Model(nn.Module):

@@ -161,6 +161,7 @@ class Episodic(Fitting):
     radius: float | None = Field(None, description="the sphere's radius")
     transductive: bool = Field(False, description="let the heads that can do so use all queries together")
     frozen: bool | None = Field(None, description="train the head alone; None: if the backbone comes trained")
+    fit_scale: bool = Field(False, description="learn a factor on each head's scores, in place of its own scale")
     steps: NonNegativeInt | None = Field(None, description="training steps")
     train_way: int | None = Field(None, ge=2, description="classes in a training episode")
     train_shot: PositiveInt | None = Field(None, description="support images for each class in a training episode")
@@ -194,5 +195,6 @@ class Sweep(Episodic):
     seeds: int = Field(
         1, ge=1, le=1000, description="training seeds, counted from `seed`; all sit the same test episodes"
     )
+    margin: PositiveFloat = Field(1.0, description="points of accuracy within which two heads count as equivalent")
     workers: PositiveInt = Field(1, description="models trained at once; more than 1 needs the `cluster` extra")
     slurm: str | None = Field(None, description="a Slurm partition, to train the models there as a job array")

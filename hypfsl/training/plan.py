@@ -49,6 +49,7 @@ class Plan:
     blueprint: Blueprint
     gain: float
     frozen: bool
+    fit_scale: bool
     recipe: Recipe
     schedule: Schedule
     samplers: tuple[Sampler, ...] | None  # training episodes, in turn; empty if nothing is learned; None to pretrain
@@ -210,16 +211,12 @@ def _epochs(bank: Bank, recipe: Recipe, shards: int) -> tuple[int, int]:
 def _blueprint(config: Fitting, bank: Bank, dim: int | None, head: str) -> Blueprint:
     width = config.width if isinstance(config, PretrainConfig) else 1.0
     new = Blueprint(config.backbone, asdict(bank.data.resize), dim, width, recipe=config.recipe)
-    start, splits = bank.trained.blueprint if bank.trained else new, bank.data.splits
-    held_out = {*splits["val"].classes, *splits["test"].classes}
-    if bank.data.name in start.datasets and (leaked := sorted(held_out.intersection(start.seen))):
-        raise ValueError(
-            f"{config.backbone} was trained on {len(leaked)} classes that are now held out, such as "
-            f"{leaked[0]!r}; use the classes and the split_seed that it was trained with, or train it again"
-        )
+    start, classes = bank.trained.blueprint if bank.trained else new, bank.data.splits["train"].classes
+    start.refuse_leak(bank.data, ["val", "test"], config.backbone)
     name, options = parse_head(head)
-    seen, datasets = sorted({*start.seen, *splits["train"].classes}), sorted({*start.datasets, bank.data.name})
-    return replace(start, head=name, options=options, seen=seen, datasets=datasets)
+    marks = sorted({*start.marks, *(mark for label in classes for mark in bank.data.marks.get(label, []))})
+    seen, datasets = sorted({*start.seen, *classes}), sorted({*start.datasets, bank.data.name})
+    return replace(start, head=name, options=options, seen=seen, datasets=datasets, marks=marks)
 
 
 def _compiler_mode(config: Fitting, device: torch.device, schedule: Schedule, repeats: int) -> str | None:
@@ -261,6 +258,7 @@ def resolve(config: TrainConfig | PretrainConfig, bank: Bank, repeats: int = 1) 
         blueprint=_blueprint(config, bank, recipe.dim, text),
         gain=config.gain,
         frozen=frozen,
+        fit_scale=values.get("fit_scale", False) and not frozen,
         recipe=recipe,
         schedule=schedule,
         samplers=samplers,

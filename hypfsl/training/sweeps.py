@@ -20,12 +20,12 @@ from ..backbones.networks import BACKBONES
 from ..core.process import reusing_memory, seeded
 from .bank import Bank
 from .episodic import episodic_task
-from .loop import OutOfTime, Task, fit, is_trained
+from .loop import OutOfTime, Task, fit
 from .parameters import Sweep
 from .plan import Plan
 from .pretrain import pretraining_task
 from .registry import HEADS
-from .runs import n_processes, open_run
+from .runs import is_trained, n_processes, open_run
 
 # %% ../../nbs/7_training/12_sweeps.ipynb #bce6b1dc
 def make_task(plan: Plan, bank: Bank) -> Task:

@@ -17,6 +17,7 @@ import hypfsl
 from hypfsl.tools.batch import notebook_of
 from hypfsl.tools.book import PLAN
 from hypfsl.tools.cli import main
+from hypfsl.training.registry import HEADS
 
 ROOT = Path(__file__).parents[2]
 COLUMNS = {
@@ -66,7 +67,7 @@ def test_compare_from_the_command_line(shell, tmp_path, tiny):
     assert {*table} >= COLUMNS and table["head"].tolist() == ["euclidean", "poincare", "sphere"] and table.c[1] == 0.05
     assert table.accuracy[2] == pytest.approx(episodes.filter(like="sphere").to_numpy().mean(), abs=1e-3)
     assert done.stdout.splitlines()[-1].startswith("On glyphs, 5-way 1-shot") and "at_rim" in done.stdout
-    assert "over the 2 seeds" in done.stdout and "image/png" in (folder / "compare.ipynb").read_text()
+    assert "and the 2 seeds" in done.stdout and "image/png" in (folder / "compare.ipynb").read_text()
 
     before = contents(folder)
     shell(*shlex.split(table.command[0]), out=folder)  # the row's own command finds the run finished
@@ -153,6 +154,58 @@ def test_a_diverging_run_keeps_its_last_good_model(tmp_path, tiny):
     with pytest.raises(FloatingPointError, match="not finite"):
         hypfsl.run("train", head="euclidean", recipe="paper", lr=1e30, steps=6, train_way=5, out=tmp_path, **tiny)
     assert all(weight.isfinite().all() for weight in hypfsl.load_model(tmp_path).parameters())
+    tested = hypfsl.run("evaluate", run=tmp_path, out=tmp_path / "tested")
+    assert "no evidence: its training has not ended" in tested.verdict
+    with pytest.raises(ValueError, match="has not ended"):
+        hypfsl.run("compare", backbone=tmp_path, out=tmp_path / "on it")
+    with pytest.raises(ValueError, match="has not ended"):
+        hypfsl.FewShotClassifier(tmp_path).fit(class_folders(tmp_path / "photos", 2, 1))
+
+
+def test_a_model_that_did_not_train_is_no_evidence(tmp_path, tiny, monkeypatch):
+    class Collapsed(hypfsl.Head):
+        def score(self, support, member, query):
+            return 0 * query[..., : member.shape[-2]]
+
+    monkeypatch.setitem(HEADS, "collapsed", Collapsed)
+    report = hypfsl.run("compare", heads="sphere,collapsed", steps=10, seeds=1, out=tmp_path, **tiny)
+    assert report.table.outcome[1] == "no evidence" and "collapsed is no evidence" in report.verdict
+    assert "better than c" not in report.verdict.replace("better than chance", "")
+
+
+def test_heads_without_weights_have_no_seeds(tmp_path, tiny, pretrained):
+    report = hypfsl.run("compare", backbone=pretrained, heads="sphere,euclidean", out=tmp_path / "a", **tiny)
+    assert report.table.seeds.tolist() == [1, 1] and "Nothing was trained" in report.verdict
+    assert "nothing was trained" in hypfsl.run("train", backbone=pretrained, out=tmp_path / "b", **tiny).verdict
+
+
+def test_no_door_leads_to_the_training_classes(tmp_path, tiny):
+    data = class_folders(tmp_path / "birds")
+    run = hypfsl.run("train", dataset=data, split_seed=1, steps=1, out=tmp_path / "run", **tiny).folder
+    for split, part in hypfsl.load_dataset(
+        data, split_seed=1
+    ).splits.items():  # other names, and train and test swapped
+        for name in part.classes:
+            shutil.copytree(
+                data / name, tmp_path / "copy" / {"train": "test", "test": "train"}.get(split, split) / f"x{name}"
+            )
+    for name, key in {"compare": "backbone", "evaluate": "run", "calibration": "model"}.items():
+        with pytest.raises(ValueError, match="trained on 5 classes that are now held out"):
+            hypfsl.run(name, dataset=tmp_path / "copy", out=tmp_path / name, **{key: run})
+    # On its own data, calibration takes the run's own split.
+    assert hypfsl.run("calibration", dataset=data, model=run, episodes=2, out=tmp_path / "own").complete
+
+
+def test_copies_of_an_image_never_meet_in_an_episode(tmp_path, tiny):
+    data = class_folders(tmp_path / "noise", images=4)
+    for file in list(data.rglob("*.png")):
+        for number in range(3):
+            shutil.copy(file, file.with_stem(f"{file.stem} - Copy {number}"))
+    options = tiny | {"dataset": data, "steps": 0, "episodes": 500}
+    with pytest.raises(ValueError, match=r"has 4 images \(not counting copies\)"):
+        hypfsl.run("train", out=tmp_path / "a", **options)
+    # Noise cannot be learned, so anything well above chance would be copies that found each other.
+    assert hypfsl.run("train", n_shot=2, n_query=2, out=tmp_path / "b", **options).table.accuracy[0] < 32
 
 
 def test_own_folder_and_changed_data(tmp_path, tiny):
@@ -164,8 +217,8 @@ def test_own_folder_and_changed_data(tmp_path, tiny):
         hypfsl.run("compare", dataset=data, heads="sphere", steps=1, out=tmp_path / "run", **tiny)
     with pytest.raises(ValueError, match="are not those that"):
         hypfsl.run("evaluate", run=tmp_path / "run/sphere-seed0", out=tmp_path / "a")
-    other = hypfsl.run("evaluate", run=tmp_path / "run/sphere-seed0", dataset=data, out=tmp_path / "b")
-    assert "names of test classes" in other.table.note[0]
+    with pytest.raises(ValueError, match="classes that are now held out"):
+        hypfsl.run("evaluate", run=tmp_path / "run/sphere-seed0", dataset=data, out=tmp_path / "b")
     with pytest.raises(ValueError, match="classes that are now held out"):
         hypfsl.run("compare", backbone=tmp_path / "run/sphere-seed0", dataset=data, split_seed=1, out=tmp_path / "c")
 
@@ -221,7 +274,7 @@ def test_the_wheel_holds_all_that_an_experiment_needs(tmp_path, shell, tiny):
     installed = {"PYTHONPATH": str(tmp_path / "site")}
     code = "import hypfsl.tools.batch as b, hypfsl.splits as s; print(b.notebook_of('compare'), s.__file__)"
     assert shell("python", "-c", code, env=installed).stdout.count(str(tmp_path / "site")) == 2
-    assert "On glyphs" in shell("hypfsl", "run", "compare", env=installed, **SHORT, **tiny).stdout
+    assert "On glyphs" in shell("hypfsl", "run", "compare", env=installed, seeds=1, **SHORT, **tiny).stdout
 
 
 def test_reproduce_runs_resumes_and_publishes(tmp_path, monkeypatch, capsys):

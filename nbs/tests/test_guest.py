@@ -110,3 +110,13 @@ def test_a_users_head_is_tuned_and_trained_as_ours_are(tmp_path, tiny, monkeypat
     options = tiny | {"backbone": backbone, "heads": ["mine", "mine(sign=-1)"], "steps": 2, "seeds": 1}
     table = hypfsl.run("compare", out=tmp_path / "run", **options).table
     assert table.options.tolist() == ["mine(sign=1)", "mine(sign=-1)"] and shapes == {5, 10}
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_callers_autocast_changes_no_score(name, dtype):
+    torch.manual_seed(0)
+    head, episode = hypfsl.make_head(name, 16), (30 * torch.randn(5, 16), torch.arange(5), 30 * torch.randn(9, 16))
+    with torch.autocast("cpu", dtype):
+        scores = head(*episode)
+    assert torch.equal(scores, head(*episode))

@@ -18,13 +18,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import hypfsl
+from hypfsl.core.devices import can_compile
 from hypfsl.data.images import Resize
 from hypfsl.data.sets import ImageData, Split
-from hypfsl.core.devices import can_compile
 from hypfsl.studies.compare import CompareConfig
 from hypfsl.training import sweeps
-from hypfsl.training.parameters import PretrainConfig, TrainConfig
 from hypfsl.training.bank import Bank
+from hypfsl.training.parameters import PretrainConfig, TrainConfig
 from hypfsl.training.plan import resolve
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -184,10 +184,22 @@ def test_the_replayed_graph_trains_as_the_eager_step_does(tmp_path):
 
 
 def test_local_workers_train_what_one_process_does(tmp_path, tiny):
-    options = tiny | {"heads": "sphere,euclidean", "steps": 20, "train_way": 5, "precision": "float32"}
+    options = tiny | {"heads": "sphere,euclidean", "seeds": 1, "steps": 20, "train_way": 5, "precision": "float32"}
     one, two = (hypfsl.run("compare", workers=n, out=tmp_path / str(n), **options) for n in (1, 2))
     assert len(list((two.folder / "jobs").glob("*_result.pkl"))) == 2
     assert_close(*(pd.read_csv(run.folder / "sphere-seed0/log.csv").loss[1] for run in (one, two)), rtol=1e-2, atol=0)
+
+
+def test_workers_on_a_gpu_need_no_shell(tmp_path, tiny, monkeypatch):
+    """With `setup`, submitit starts a shell, whose process number is then taken for the job's."""
+    import submitit
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr(submitit.LocalExecutor, "submit", lambda self, job: (self.parameters, job))
+    config = CompareConfig(workers=2, **tiny | {"device": "auto"})
+    jobs = sweeps.submit(dict.fromkeys("abc"), torch.device("cuda:0"), config, tmp_path)
+    assert [(job.gpus, [*job.cells]) for _, job in jobs] == [("3", ["a", "c"]), ("5", ["b"])]
+    assert not any(parameters.get("setup") for parameters, _ in jobs)
 
 
 def test_the_slurm_script(tmp_path, tiny, monkeypatch):
