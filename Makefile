@@ -20,7 +20,7 @@ $(BIN)/python:
 	touch $@ .venv/.core
 
 demo: .venv/.core
-	$(BIN)/hypfsl run compare
+	$(BIN)/hypfsl run compare -p steps 300
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal

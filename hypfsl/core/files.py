@@ -33,10 +33,13 @@ def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=1) + "\n")
 
 
-def read_json(path: Path) -> Any:
-    """A JSON file's content, or an error that names the file."""
+def read_json(path: Path, *keys: str) -> Any:
+    """A JSON file's content, or an error that names the file. It must have these `keys`."""
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
+        if missing := [key for key in keys if not isinstance(content, dict) or key not in content]:
+            raise ValueError(f"it has no {missing[0]!r}")
+        return content
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 

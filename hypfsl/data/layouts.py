@@ -59,7 +59,7 @@ _CUB = Benchmark(
     recipes.CUB,
     11_788,
     "cub",
-    ("cub$", "cubfewshotcropped", "cub200", "cubfewshot"),
+    ("cub$", "cubfewshotcropped", "cub200", "cubirds200", "cubfewshot"),
     downloads={
         "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz": "97eceeb196236b17998738112f37df78"
     },

@@ -76,7 +76,8 @@ def _read_folder(folder: Path, seed: int) -> tuple[Listing, list[str]]:
     if len(set(split_of.values())) < 3:
         raise ValueError(
             f"{folder} has {len(split_of)} class folder(s) with images, which do not fill train, val and test; "
-            "it needs a sub-folder for each class, and at least 15 classes for 5-way episodes"
+            "it needs a sub-folder for each class, and at least 15 classes for 5-way episodes. "
+            "To name new photos after a few classes, use `hypfsl predict`"
         )
     return _group(rows, split_of), notes
 
@@ -129,7 +130,11 @@ def _find(benchmark: Benchmark, root: Path) -> list[list[str]]:
     whole = [path for _, path in ranked if Path(path).is_dir() and not Path(path).name.startswith("images_")]
     parts = [walk(path) if Path(path).is_dir() else [path] for _, path in ranked if path not in whole]
     itself = walk(root) if root.is_dir() and rank(root.name) is not None and not whole else chain(*parts)
-    return [files for files in map(list, [*map(walk, whole), itself]) if files]
+    # Torchmeta's files are no use to us, and must not stand in the way of a download.
+    copies = (
+        [file for file in files if not file.endswith((".hdf5", ".json"))] for files in [*map(walk, whole), itself]
+    )
+    return [files for files in copies if files]
 
 
 def _read_benchmark(

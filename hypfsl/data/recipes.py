@@ -77,7 +77,7 @@ def _sgd(paper: Recipe, epochs: int, turns: bool = False, weight_decay: float = 
 # %% ../../nbs/2_data/09_recipes.ipynb #919acdc0
 _QUICK = Recipe(optimiser="muon", schedule="linear", lr=0.035, head_lr=0.02, batch_size=32, classifier="cosine")
 _QUICK = replace(_QUICK, train_way=12, train_shot=3, train_query=1, rotate=True)
-_QUICK_CHARACTERS = replace(_QUICK, shift=0.08, train_way=20, batch_size=64)
+_QUICK_CHARACTERS = replace(_QUICK, sizes=(20, 24, 28), shift=0.08, lr=0.05, train_way=16, batch_size=64)
 _QUICK_PHOTOS = replace(_QUICK, sizes=(24, 32, 32, 48, 64), crop=0.3, flip=True, jitter=0.1)
 _QUICK_CIFAR = replace(_QUICK_PHOTOS, sizes=(24, 24, 32), crop=0.5)
 
@@ -95,7 +95,7 @@ _CUB, _TIERED = _MOREIRA, replace(_IMAGENET, pad=False)  # padded at twice the s
 _FOLDER = replace(_PHOTOS, crop=0.4, steps=1000)
 
 GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 600, 12)
-OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 3000, 15)
+OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 2500, 15)
 CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 36)
 MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)

@@ -15,7 +15,8 @@ import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -26,7 +27,7 @@ import platformdirs
 from filelock import FileLock
 from tqdm import tqdm
 
-from .images import Crop, Pixels, Resize, Source, in_parallel, read_image
+from .images import Crop, Pixels, Resize, Source, in_parallel, levels_of, read_image
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -119,6 +120,8 @@ def _copies(groups: list[str], hashes: list[list[bytes]]) -> dict[str, list[int]
 def _decode(name: str, listing: Listing, resize: Resize, out: BinaryIO, spool: BinaryIO) -> dict[str, Any]:
     """Stream all pixels to `out`, and return what else there is to know about them."""
     groups = [(f"{split}/{label}", listing[split][label]) for split in SPLITS for label in sorted(listing[split])]
+    if not resize.levels:
+        resize = replace(resize, levels=levels_of(chain.from_iterable(sources for _, sources in groups)))
     decoded = in_parallel(partial(read_image, resize=resize), chain.from_iterable(s for _, s in groups), chunk=32)
     hashes, total = [], sum(len(sources) for _, sources in groups)
     with progress(f"decoding {name}", total) as bar:
@@ -137,10 +140,10 @@ def _decode(name: str, listing: Listing, resize: Resize, out: BinaryIO, spool: B
         group.partition("/")[2]: [key[:5].hex() for key in sorted(set(keys))[:4]]
         for (group, _), keys in zip(groups, hashes, strict=True)
     }
-    return about | {"marks": marks, "copies": _copies([group for group, _ in groups], hashes)}
+    return about | {"levels": resize.levels, "marks": marks, "copies": _copies([group for group, _ in groups], hashes)}
 
 # %% ../../nbs/2_data/02_sets.ipynb #8dd102b0
-PIXEL_VERSION = 1  # raise it when the same files would decode to other pixels
+PIXEL_VERSION = 2  # raise it when the same files would decode to other pixels
 
 
 def signature(files: Iterable[str | Path]) -> str:
@@ -171,7 +174,18 @@ def _map(name: str, entry: Path, resize: Resize) -> ImageData:
         )
         for split, part in zip(SPLITS, images.split([sum(counts[s].values()) for s in SPLITS]), strict=True)
     }
-    return ImageData(name, splits, resize, about["fingerprint"], about["notes"], about["marks"])
+    return ImageData(
+        name, splits, replace(resize, levels=about["levels"]), about["fingerprint"], about["notes"], about["marks"]
+    )
+
+
+def _is_whole(entry: Path, resize: Resize) -> bool:
+    try:
+        counts = json.loads((entry / "about.json").read_bytes())["counts"]
+        n_images = sum(sum(split.values()) for split in counts.values())
+        return bool((entry / "pixels.u8").stat().st_size == n_images * resize.size**2 * resize.channels)
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def cached_data(
@@ -183,10 +197,10 @@ def cached_data(
 ) -> ImageData:
     """Map a data set from the cache, decoding it first if need be."""
     slot = cache_folder() / "tensors" / digest(name, origin, asdict(resize))
-    entry, scratch = slot / digest(state, PIXEL_VERSION, "marks"), slot / "scratch"
+    entry, scratch = slot / digest(state, PIXEL_VERSION), slot / "scratch"
     slot.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(slot.with_suffix(".lock")):
-        if not entry.exists():
+    with nullcontext() if _is_whole(entry, resize) else FileLock(slot.with_suffix(".lock")):  # a disk may be read-only
+        if not _is_whole(entry, resize):
             shutil.rmtree(slot, ignore_errors=True)  # the old entry, and whatever a killed process left
             (new := scratch / "entry").mkdir(parents=True, exist_ok=True)
             try:

@@ -6,8 +6,8 @@
 __all__ = ['DEFAULT_MODEL', 'FewShotClassifier']
 
 # %% ../../nbs/9_photos/04_classifier.ipynb #558d8311
+import hashlib
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,10 +21,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from ..core.files import read_json, write_json
-from ..data.images import Source, UnreadableImage
+from ..data.images import Source, UnreadableImage, levels_of
 from ..data.sets import find_duplicates
 from .features import Encoder, find_features
-from .inputs import as_sources, read_labelled
+from .inputs import as_sources, as_text, read_labelled
 from .probabilities import Array, fit_sharpness, leave_one_out, log_softmax, membership
 
 # %% ../../nbs/9_photos/04_classifier.ipynb #b6037f33
@@ -34,7 +34,14 @@ _FORMAT = 1
 
 def _names(images: Sequence[Source]) -> list[str]:
     """Each file's path as valid text; for an image held in memory, its position."""
-    return [os.fsencode(x).decode(errors="replace") if isinstance(x, str) else f"#{i}" for i, x in enumerate(images)]
+    return [as_text(x) if isinstance(x, str) else f"#{i}" for i, x in enumerate(images)]
+
+
+def _features_of(encoder: Encoder, labelled: Sequence[Source]) -> Array:
+    features, problems = find_features(encoder, labelled)
+    for row, reason in problems.items():
+        raise UnreadableImage(f"the labelled image {_names(labelled)[row]}", reason)
+    return features
 
 
 class FewShotClassifier:
@@ -55,25 +62,50 @@ class FewShotClassifier:
         self,
         images: Any,  # a folder of class folders or a CSV file; or, with `labels`, paths, PIL images or arrays
         labels: Any = None,
+        label_column: str | None = None,  # the header of a table's labels
     ) -> Self:
         """Learn the classes. An unreadable image is an error here."""
-        sources, labels, notes = read_labelled(images, labels)
+        sources, labels, notes = read_labelled(images, labels, label_column)
         if (n_way := len(set(labels))) < 2:
             raise ValueError(
                 f"at least 2 classes are needed, and the labelled images have {n_way}; "
                 + "; ".join([*notes, "a labelled folder has a sub-folder of images for each class"])
             )
-        encoder, files = Encoder(self.model or DEFAULT_MODEL, self.device), _names(sources)
-        features, problems = find_features(encoder, sources)
-        for row, reason in problems.items():
-            raise UnreadableImage(f"the labelled image {files[row]}", reason)
-        self._remember(encoder, features, files, labels)
-        self.sharpness_ = fit_sharpness(encoder.score, features, self._labels)
-        twins = find_duplicates(zip(map(np.ndarray.tobytes, features), map(str, labels), files, strict=True))
-        self.notes_ = [*notes, *encoder.notes, *twins]
+        encoder = Encoder(self.model or DEFAULT_MODEL, self.device)
+        encoder.levels = levels_of(sources)
+        return self._learn(encoder, _features_of(encoder, sources), _names(sources), labels, [*notes, *encoder.notes])
+
+    def add(self, images: Any, labels: Any = None) -> Self:
+        """Learn from more labelled images, or a corrected table of predictions. A new label replaces an old one."""
+        self._require_fit()
+        sources, labels, notes = read_labelled(images, labels, corrections=True)
+        if not sources:
+            return self
+        new = _features_of(self._encoder, sources)
+        relabelled = {feature.tobytes() for feature in new}
+        kept = [row for row, feature in enumerate(self._features) if feature.tobytes() not in relabelled]
+        files = [*(self._files[row] for row in kept), *_names(sources)]
+        old = self.classes_[self._labels[kept]].tolist()
+        labels = [*old, *labels] if type(self.classes_.tolist()[0]) is type(labels[0]) else [*map(str, [*old, *labels])]
+        return self._learn(self._encoder, np.concatenate([self._features[kept], new]), files, labels, notes)
+
+    def _learn(self, encoder: Encoder, features: Array, files: list[str], labels: list[Any], notes: list[str]) -> Self:
+        keys = [feature.tobytes() for feature in features]
+        # A copy would vouch for its original when that is left out.
+        rows = sorted({pair: row for row, pair in reversed(list(enumerate(zip(keys, labels, strict=True))))}.values())
+        copies = [f"counted {len(keys) - len(rows)} copies of labelled images once"] if len(rows) < len(keys) else []
+        self._remember(encoder, features[rows], [files[row] for row in rows], [labels[row] for row in rows])
+        self.sharpness_ = fit_sharpness(encoder.score, self._features, self._labels)
+        self.notes_ = [*notes, *copies, *find_duplicates(zip(keys, map(str, labels), files, strict=True))]
         for note in self.notes_:
             logging.getLogger("hypfsl").warning(note)
         return self
+
+    @property
+    def counts_(self) -> pd.Series:
+        """The number of distinct labelled images of each class."""
+        self._require_fit()
+        return pd.Series(np.bincount(self._labels), self.classes_.tolist())
 
     def _remember(self, encoder: Encoder, features: Array, files: list[str], labels: list[Any]) -> None:
         self._encoder, self._features, self._files = encoder, features, files
@@ -95,10 +127,11 @@ class FewShotClassifier:
         columns = {"label": first, "probability": probability[:, 0], "runner_up": second}
         return pd.DataFrame({"file": files, **columns, "runner_up_probability": probability[:, 1]})
 
-    def _probabilities(self, sources: Sequence[Source]) -> tuple[Iterator[Array], dict[int, str]]:
+    def _probabilities(self, sources: Sequence[Source], keep_labels: bool) -> tuple[Iterator[Array], dict[int, str]]:
         self._require_fit()
         features, problems = find_features(self._encoder, sources)
         member = membership(self._labels)
+        known = dict(zip(map(np.ndarray.tobytes, self._features), self._labels, strict=True)) if keep_labels else {}
 
         def chunk(start: int) -> Array:
             rows = np.arange(start, min(start + 1000, len(sources)))
@@ -106,24 +139,30 @@ class FewShotClassifier:
             if len(good):
                 scores = self._encoder.score(self._features, member, features[good])
                 result[good - start] = np.exp(log_softmax(self.sharpness_ * scores))
+            for row in good:
+                if (label := known.get(features[row].tobytes())) is not None:
+                    result[row - start] = np.where(np.arange(len(member)) == label, 1, np.nan)  # it has no runner-up
             return result
 
         return map(chunk, range(0, max(len(sources), 1), 1000)), problems
 
-    def predict(self, images: Any) -> pd.DataFrame:
-        """A row for each image: file, label, probability, the runner-up, and `error` if it is unreadable."""
+    def predict(self, images: Any, keep_labels: bool = True) -> pd.DataFrame:
+        """A row for each image: file, label, probability, the runner-up, and `error` if it is unreadable.
+
+        A labelled image, or a copy of one, keeps its label, with a probability of 1 and no runner-up.
+        """
         sources = as_sources(images)
-        chunks, problems = self._probabilities(sources)
+        chunks, problems = self._probabilities(sources, keep_labels)
         return self._table(_names(sources), chunks).assign(error=[problems.get(row, "") for row in range(len(sources))])
 
     def predict_proba(self, images: Any) -> Array:  # (n, n_way)
         """The probability of each of `classes_`; a row of NaN for an unreadable image."""
-        return np.concatenate(list(self._probabilities(as_sources(images))[0]))
+        return np.concatenate(list(self._probabilities(as_sources(images), keep_labels=False)[0]))
 
     def score(self, images: Any, labels: Any = None) -> float:
         """The share of labelled images, given as to `fit`, that are named correctly."""
         sources, labels, _ = read_labelled(images, labels)
-        return float((self.predict(sources).label == labels).mean())
+        return float((self.predict(sources, keep_labels=False).label == labels).mean())
 
     @cached_property
     def leave_one_out_(self) -> pd.DataFrame:
@@ -159,6 +198,8 @@ class FewShotClassifier:
                 "format": _FORMAT,
                 "model": self._encoder.fingerprint,
                 "sharpness": self.sharpness_,
+                "checksum": hashlib.sha256(self._features.tobytes()).hexdigest(),
+                "levels": self._encoder.levels,
                 "files": self._files,
                 "labels": self.classes_[self._labels].tolist(),
             }
@@ -182,7 +223,13 @@ class FewShotClassifier:
                 Encoder(folder / "model", device),
                 load((folder / "features.safetensors").read_bytes())["features"],
             )
-            if encoder.fingerprint != about["model"] or len(features) != len(about["labels"]):
+            # The first files had no checksum, and took the white of whole numbers to be 65,535.
+            checksum, encoder.levels = (
+                hashlib.sha256(features.tobytes()).hexdigest(),
+                about.get("levels", {"I": [0, 65535]}),
+            )
+            sound = about.get("checksum", checksum) == checksum and len(features) == len(about["labels"])
+            if encoder.fingerprint != about["model"] or not sound:
                 raise ValueError(f"the model or the features of {folder} are not the ones that were saved; fit again")
             self._remember(encoder, features, about["files"], about["labels"])
             self.sharpness_, self.notes_ = float(about["sharpness"]), []

@@ -10,7 +10,7 @@ import hashlib
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,6 +45,7 @@ class Encoder:
     def __init__(self, model: str | Path, device: str = "auto") -> None:
         self.name, self.device, self.notes = str(model), device, list[str]()
         self.run: Model | None = None
+        self.levels: dict[str, list[float]] = {}  # for deep images, if the model brings none
         if is_pretrained(model):
             self.files = needed = _timm_files(model)
         elif Path(model).expanduser().is_dir():
@@ -78,10 +79,11 @@ class Encoder:
         network = self.run.backbone if self.run else Pretrained(self.files[0].parent)
         return network.to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
-    @cached_property
+    @property
     def resize(self) -> Resize:
         """The model's own preprocessing."""
-        return self.run.resize if self.run else Resize(**self.backbone.resize)  # type: ignore[arg-type]
+        own = self.run.resize if self.run else Resize(**self.backbone.resize)  # type: ignore[arg-type]
+        return replace(own, levels=self.levels | own.levels)
 
     def embed(self, pixels: Pixels) -> Array:  # (n, size, size, channels) -> (n, dim) float32
         """Features (n, dim) of uint8 pixels (n, size, size, channels)."""
@@ -111,7 +113,7 @@ class Encoder:
 # %% ../../nbs/9_photos/02_features.ipynb #2018bf3a
 @contextmanager
 def _store(encoder: Encoder) -> Iterator[sqlite3.Connection]:
-    file = cache_folder() / "features" / f"{digest(encoder.fingerprint, PIXEL_VERSION)}.sqlite"
+    file = cache_folder() / "features" / f"{digest(encoder.fingerprint, PIXEL_VERSION, encoder.levels)}.sqlite"
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(file, timeout=60)) as store:
@@ -191,9 +193,11 @@ def find_features(encoder: Encoder, images: Sequence[Source]) -> tuple[Array, di
                 new.append(job)
         yield from _embed_new(new, encoder, store) if new else ()
 
+    first: dict[str, int] = {}
     with _store(encoder) as store:
         for job, feature in found(store):
             if not features.size:  # only now is the width known
                 features = np.full((len(images), len(feature)), np.nan, np.float32)
-            features[job.row] = feature
+            features[job.row] = features[first[job.key]] if job.key in first else feature  # copies agree to the bit
+            first.setdefault(job.key, job.row)
     return features, {job.row: job.problem for job in jobs if job.problem}

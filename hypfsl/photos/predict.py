@@ -9,8 +9,10 @@ __all__ = ['self_check', 'predict_command', 'PredictConfig', 'predict']
 import atexit
 import gc
 import io
+import os
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,7 @@ from ..core.process import reusing_memory
 from ..data.sets import digest, signature
 from .classifier import DEFAULT_MODEL, FewShotClassifier
 from .features import Encoder
-from .inputs import as_sources, read_labelled
+from .inputs import as_sources, as_text, read_labelled
 from .sheet import contact_sheet
 from ..studies.reports import Findings, Report, conduct, new_figure
 from ..training.parameters import CIRCUMSTANCES, Parameters, TrainConfig
@@ -42,12 +44,19 @@ def _as_text(table: pd.DataFrame) -> str:
 
 
 def self_check(classifier: FewShotClassifier) -> str:
-    """The leave-one-out accuracy, and the labelled images that look misfiled."""
-    table, suspects = classifier.leave_one_out_, classifier.misfiled_
+    """The leave-one-out accuracy of each class, and the labelled images that look misfiled."""
+    table, suspects, counts = classifier.leave_one_out_, classifier.misfiled_, classifier.counts_
     if table.empty:
-        return "With two or more images in a class, the labelled images could be checked against each other."
-    right = table.label == table.filed_as
-    text = f"Leave-one-out accuracy: {right.mean():.1%} ({right.sum()} of {len(right)} labelled images)."
+        return "With two or more different images in a class, the labelled images could be checked against each other."
+    by_class = (table.label == table.filed_as).groupby(table.filed_as).agg(["sum", "size", "mean"]).sort_values("mean")
+    shown = pd.DataFrame({"class": by_class.index, "right": by_class["sum"], "of": by_class["size"]})
+    text = f"Each labelled image, left out in turn{' (the worst 20 classes)' if len(shown) > 20 else ''}:\n"
+    text += _as_text(shown.head(20))
+    if alone := [_as_text(pd.DataFrame({"": [name]})).strip() for name in counts.index[counts == 1]]:
+        text += f"\nNo overall accuracy: {len(alone)} class(es) have one image, and could not be checked: "
+        text += f"{', '.join(alone)}."
+    else:
+        text += f"\nLeave-one-out accuracy: {by_class['mean'].mean():.1%}, as the mean over the classes."
     if len(suspects):
         text += f"\n{len(suspects)} labelled image(s) look misfiled; the clearest:\n{_as_text(suspects.head(10))}"
     return text
@@ -80,6 +89,25 @@ def _target(name: str | None, suffixes: tuple[str, ...], overwrite: bool) -> Pat
     return path
 
 
+def _seen_from(folder: Path, file: str) -> str:
+    """A path that leads from `folder` to `file`, as a table in that folder needs."""
+    return (
+        file
+        if Path(file).is_absolute()
+        else os.path.relpath(Path(file).parent.resolve() / Path(file).name, folder.resolve())
+    )
+
+
+def _classifier(labelled: str, model: str | None, device: str, label_column: str | None) -> FewShotClassifier:
+    if not Path(labelled, "classifier.json").expanduser().is_file():
+        return FewShotClassifier(model, device).fit(labelled, label_column=label_column)
+    if model or label_column:
+        raise ValueError(
+            f"{labelled} is a saved classifier, with its model and labels; leave --model and --label-column out"
+        )
+    return FewShotClassifier.load(labelled, device)
+
+
 def predict_command(
     labelled: str,
     unlabelled: str,
@@ -88,14 +116,19 @@ def predict_command(
     sheet: str | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    also: Sequence[str] = (),
+    save: str | None = None,
+    label_column: str | None = None,
 ) -> None:
     """What `hypfsl predict` does. It tunes the whole process, so a longer program should use the classifier."""
     # torch and timm bring so many objects that searching them, on import and at exit, takes over a second.
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
     csv_file, picture = _target(out, (".csv",), overwrite), _target(sheet, (".png", ".jpg"), overwrite)
-    if csv_file and csv_file.resolve() == Path(labelled).expanduser().resolve():
+    if csv_file and csv_file.resolve() in [Path(table).expanduser().resolve() for table in (labelled, *also)]:
         raise ValueError(f"{out} holds the labels, and would be lost; choose another name for --out")
+    if save and Path(save).expanduser().exists() and any(Path(save).expanduser().iterdir()):
+        raise FileExistsError(f"{save} is not empty; choose a new folder for --save")
     _check_folders(labelled, unlabelled)
     # An earlier run's sheet may lie among the photos.
     images = [
@@ -103,11 +136,20 @@ def predict_command(
     ]
     # We have our own limit on an image's size.
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), reusing_memory():
-        classifier = FewShotClassifier(model, device).fit(labelled)
+        classifier = _classifier(labelled, model, device, label_column)
+        for more in also:
+            classifier.add(more)
         print(self_check(classifier), file=sys.stderr)
         table = classifier.predict(images)
-        if csv_file:  # Excel reads UTF-8 only after a byte order mark
-            write_table(csv_file, table, "utf-8" if table.to_csv().isascii() else "utf-8-sig")
+        if table.label.isna().all():
+            raise ValueError(f"none of the {len(table)} file(s) can be read. {table.file[0]}: {table.error[0]}")
+        if save:
+            classifier.save(save)
+        if csv_file:
+            paths = [as_text(_seen_from(csv_file.parent, str(image))) for image in images]
+            written = table.assign(file=paths, guess=table.label.where(table.runner_up.notna()), checked="")
+            # Excel reads UTF-8 only after a byte order mark.
+            write_table(csv_file, written, "utf-8" if written.to_csv().isascii() else "utf-8-sig")
         else:
             print(_as_text(table if table.error.any() else table.drop(columns="error")))
         if picture:
@@ -115,7 +157,7 @@ def predict_command(
                 content := io.BytesIO(), "PNG" if picture.suffix.lower() == ".png" else "JPEG"
             )
             write_atomically(picture, content.getvalue())
-    print(_tally(table), *(f"Wrote {path}." for path in (csv_file, picture) if path), file=sys.stderr)
+    print(_tally(table), *(f"Wrote {path}." for path in (csv_file, picture, save) if path), file=sys.stderr)
 
 # %% ../../nbs/9_photos/06_predict.ipynb #e75a6200
 class PredictConfig(Parameters):

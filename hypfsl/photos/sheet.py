@@ -38,7 +38,7 @@ def contact_sheet(
     for (label, group), height in zip(groups, heights, strict=True):
         shown = group.head(most)
         draw.text((2, top), " ".join(f"{label} ({len(shown)} of {len(group)})".split()), "black", large)
-        tiles = in_parallel(partial(read_image, resize=Resize(_TILE, crop_pct=1)), [sources[i] for i in shown.index], 2)
+        tiles = in_parallel(partial(read_image, resize=Resize(_TILE, pad=True)), [sources[i] for i in shown.index], 2)
         for n, (tile, file, probability) in enumerate(zip(tiles, shown.file, shown.probability, strict=True)):
             x, y = n % _COLUMNS * (_TILE + 4), top + _LINE + n // _COLUMNS * cell
             sheet.paste(Image.fromarray(tile), (x, y))

@@ -110,7 +110,13 @@ def _load(folder: Path, bank: Bank) -> Model:
 
 def _training_facts(folders: Sequence[Path]) -> dict[str, Any]:
     """What the logs of an entry's seeds say."""
-    ends = pd.DataFrame([read_json(folder / "training.json") for folder in folders if is_trained(folder)])
+    ends = pd.DataFrame(
+        [
+            read_json(folder / "training.json", "best_step", "val_accuracy", "hardware")
+            for folder in folders
+            if is_trained(folder)
+        ]
+    )
     ends = ends.reindex(columns=["steps", "val_accuracy", "minutes", "cpu_minutes", "hardware"])
     starts = pd.concat([pd.read_csv(folder / "log.csv", nrows=1) for folder in folders]).reindex(columns=["radius"])
     scales = pd.concat([pd.read_csv(folder / "log.csv").tail(1) for folder in folders]).reindex(columns=["scale"]).scale
@@ -129,7 +135,10 @@ def _failure(folder: Path, frozen: bool) -> str:
     """Why this model is no evidence for or against its head; "" if it is."""
     if not is_trained(folder):
         return "its training has not ended"
-    end, n_way = read_json(folder / "training.json"), read_record(folder)["parameters"]["n_way"]
+    end, n_way = (
+        read_json(folder / "training.json", "best_step", "val_accuracy", "hardware"),
+        read_record(folder)["parameters"]["n_way"],
+    )
     if frozen:
         return ""
     if end["val_accuracy"] < 100 / n_way + 3:

@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..core.files import read_json, write_atomically, write_json, write_table
 from ..training.parameters import Parameters
-from ..training.runs import is_leader, n_processes, new_folder, open_run
+from ..training.runs import check_same, is_leader, n_processes, new_folder, open_run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,7 +42,7 @@ class Report:
         self.folder = Path(folder)
         if not (self.folder / "report.json").is_file():
             raise FileNotFoundError(f"{folder} has no report.json; give the folder of an experiment that has ended")
-        stored = read_json(self.folder / "report.json")
+        stored = read_json(self.folder / "report.json", "experiment", "verdict", "text", "complete", "figures")
         self.experiment: str = stored["experiment"]
         self.verdict: str = stored["verdict"]
         self.text: list[str] = stored["text"]
@@ -52,7 +52,8 @@ class Report:
     @property
     def table(self) -> pd.DataFrame:
         """The experiment's table."""
-        return pd.read_csv(self.folder / f"{self.experiment}.csv")
+        names = dict.fromkeys(("file", "label", "runner_up", "dataset"), str)  # 007 and NA are names like any other
+        return pd.read_csv(self.folder / f"{self.experiment}.csv", dtype=names, keep_default_na=False, na_values=[""])
 
     def __repr__(self) -> str:
         where = f"The table{' and figures are' if self.figures else ' is'} in {self.folder}."
@@ -106,6 +107,9 @@ def conduct(
     config: Parameters, work: Callable[[Path], Findings], identity: Mapping[str, Any], **details: Any
 ) -> Report:
     """Do `work` in the run's folder, unless it has been done there already."""
+    if config.out and n_processes() == 1 and is_finished(done := Path(config.out).expanduser()):
+        check_same(done, identity)  # and take no lock, since the disk may be read-only
+        return Report(done)
     with _agreed_folder(config) as folder, open_run(folder, identity, **{"command": config.command} | details):
         if not is_finished(folder):
             findings = work(folder)

@@ -53,7 +53,7 @@ LADDER: _Plan = {  # each adds one change to the one before, and takes about as 
     "a cosine classifier": ("pretrain", _SHORT | {"epochs": 5}),
 }
 PLAN: _Plan = {
-    "glyphs-compare": ("compare", {}),
+    "glyphs-compare": ("compare", {"steps": 300}),  # make demo
     "omniglot-compare": ("compare", {"dataset": "omniglot", "fit_scale": False, **_PAPER}),
     "omniglot-temperature": ("temperature", _OMNIGLOT | {"steps": 1500}),
     "omniglot-table": ("sphere_vs_ball", _OMNIGLOT | {"steps": 1000}),

@@ -46,10 +46,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", dest="list_parameters", action="store_true", help="show the experiment's parameters and stop")
 
     add = commands.add_parser("predict", help="name images from a few labelled ones").add_argument
-    add("labelled", metavar="LABELLED", help="a folder with a sub-folder for each class, or a CSV of file and label")
+    add(
+        "labelled", metavar="LABELLED", help="a folder with a sub-folder for each class, a table, or a saved classifier"
+    )
     add("unlabelled", metavar="UNLABELLED", help="a folder of images to name")
     add("--model", help="a run folder, or a timm model on the hub or in a folder")
     add("--out", metavar="FILE.csv", help="write the table here")
+    add("--also", action="append", default=[], metavar="TABLE", help="more labels, such as a corrected --out")
+    add("--label-column", metavar="HEADER", help="the column of LABELLED that holds the labels")
+    add("--save", metavar="FOLDER", help="store the classifier here")
     add("--sheet", metavar="FILE.png", help="also draw a contact sheet")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--overwrite", action="store_true", help="replace these files if they exist")

@@ -28,12 +28,21 @@ from .registry import head_options, make_head
 from .runs import FORMAT, check_format
 
 # %% ../../nbs/7_training/04_model.ipynb #9befe30d
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    state = sha256()
+    for name in sorted(tensors):
+        state.update(tensors[name].reshape(-1).view(torch.uint8).numpy())
+    return state.hexdigest()
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
     """Write a safetensors file atomically, with `about` as its metadata."""
     copies = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
-    write_atomically(path, save(copies, {"hypfsl": json.dumps({"format": FORMAT, **about})}))
+    write_atomically(
+        path, save(copies, {"hypfsl": json.dumps({"format": FORMAT, "checksum": _checksum(copies), **about})})
+    )
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -42,6 +51,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safe_open(path, "pt") as file:
             about = json.loads((file.metadata() or {})["hypfsl"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if (stored := about.pop("checksum", None)) and stored != _checksum(tensors):  # the first files had none
+            raise ValueError("its weights do not match their checksum")
     except (SafetensorError, KeyError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or was not written by hypfsl: {error}") from None
     check_format(about.pop("format"), path)

@@ -45,6 +45,7 @@ Several = Annotated[list[_T], BeforeValidator(_split), Field(min_length=1)]
 
 # These say where and how a run is carried out, not what it is. A run may resume with other values.
 CIRCUMSTANCES = {"data_root", "device", "out", "time_limit", "compiled", "workers", "slurm"}
+_PATHS = {"out", "dataset", "data_root", "backbone", "run", "model", "labelled", "unlabelled"}
 
 
 class Parameters(BaseModel):
@@ -69,6 +70,8 @@ class Parameters(BaseModel):
             kind = look_up("parameter", key, cls.model_fields).annotation
             if isinstance(value, bool) and bool not in (kind, *get_args(kind)):  # pydantic would take True for 1
                 raise ValueError(f"parameter {key}={value} is not a yes-or-no parameter")
+            if key in _PATHS and isinstance(value, int | float):  # papermill has made 0.1 of 0.10, and 7 of 007
+                raise ValueError(f"parameter {key} is a path, but came as the number {value}; write it as ./NAME")
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             cleaned[key] = None if isinstance(value, str) and value in ("None", "none") else value
         try:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'is_leader', 'n_processes', 'check_format', 'read_record', 'is_trained', 'require_finished', 'new_folder',
-           'open_run']
+           'open_run', 'check_same']
 
 # %% ../../nbs/7_training/03_runs.ipynb #d241cc2e
 import json
@@ -108,7 +108,7 @@ def open_run(folder: Path, identity: Mapping[str, Any], **details: Any) -> Itera
         raise FileExistsError(f"another process is writing {folder}; wait for it, or choose another `out`") from None
     with lock:
         if record.exists():
-            _check_same(folder, read_record(folder)["identity"], json.loads(json.dumps(identity)))
+            check_same(folder, identity)
         else:
             write_json(record, {"format": FORMAT, "identity": identity, **details, "versions": _versions()})
         for leftover in folder.glob(".*.partial"):
@@ -121,7 +121,9 @@ def open_run(folder: Path, identity: Mapping[str, Any], **details: Any) -> Itera
             raise
 
 
-def _check_same(folder: Path, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+def check_same(folder: Path, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds another run than this one."""
+    stored, asked = read_record(folder)["identity"], json.loads(json.dumps(identity))
     # Only the stored keys count, since a later release may add some.
     keys = ["experiment"] if stored.get("experiment") != asked.get("experiment") else stored
     if changes := [

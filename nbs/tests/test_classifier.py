@@ -1,6 +1,7 @@
 """The classifier and `hypfsl predict`, as a user meets them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import timm
 import torch
 from PIL import Image
 
+import hypfsl
 from hypfsl import FewShotClassifier
 from hypfsl.backbones.hub import model_folder
 from hypfsl.photos.classifier import DEFAULT_MODEL
@@ -92,6 +94,12 @@ def test_runs_with_any_head(head):
     assert bool(classifier.notes_) == (head in ("ccg_han", "sinkhorn"))
 
 
+def test_a_labelled_photo_keeps_its_label_but_is_scored_without_it():
+    classifier = FewShotClassifier("run").fit("known").add(["new/0.png"], ["NA"])  # a red among the blues
+    assert classifier.predict("new/0.png").iloc[0, 1:3].tolist() == ["NA", 1.0]
+    assert classifier.score(["new/0.png"], ["NA"]) == 0
+
+
 def test_unreadable_image_gets_a_row_but_stops_fitting():
     classifier = FewShotClassifier("run").fit("known")
     Path("known/NA/bad.jpg").write_text("no image")
@@ -120,7 +128,12 @@ def test_retrained_model_does_not_meet_old_features():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "upgrade hypfsl"), ({"model": "0"}, "not the ones that were saved"), ({"labels": 1}, "damaged")],
+    [
+        ({"format": 2}, "upgrade hypfsl"),
+        ({"model": "0"}, "not the ones that were saved"),
+        ({"labels": 1}, "damaged"),
+        ({"checksum": "0"}, "not the ones"),
+    ],
 )
 def test_altered_saved_classifier_is_refused(change, message):
     FewShotClassifier("run").fit("known").save("saved")
@@ -155,13 +168,80 @@ def test_missing_extra_gives_the_command(monkeypatch):
         FewShotClassifier().fit("known")
 
 
-def test_command_writes_a_table_that_serves_as_labels(capsys):
+def test_command_writes_a_table_for_a_spreadsheet():
     for _ in range(2):  # the second run must not take the first one's sheet for a photo
         predict_command("known", "new", "run", out="names.csv", sheet="new/sheet.png", overwrite=True)
-    assert "Leave-one-out accuracy: 100.0% (5 of 5" in capsys.readouterr().err
     assert Path("names.csv").read_bytes().startswith("\ufefffile,label,probability,runner_up".encode())
     assert pd.read_csv("names.csv", keep_default_na=False).label.tolist() == ["007", "'=Mésange", "NA"]
-    assert read_labelled("names.csv")[1] == list(COLOURS)
+    report = hypfsl.run("predict", labelled="known", unlabelled="new", model="run", out="named")
+    assert report.table.label.tolist()[::2] == ["007", "NA"]
+
+
+def test_corrections_add_to_the_labels_and_last():
+    Path("2025").mkdir()
+    shutil.copytree("known/007", "2025/new")  # other photos under the same names
+    predict_command("known", "new", "run", out="2025/names.csv", save="saved")
+    table = pd.read_csv("2025/names.csv", keep_default_na=False, dtype=str)
+    table.loc[0, "label"], table.loc[2, "checked"] = "robin", "x"
+    table.to_csv("2025/corrected.csv", index=False)
+    before, after = FewShotClassifier.load("saved"), FewShotClassifier.load("saved").add("2025/corrected.csv")
+    assert after.counts_.sub(before.counts_, fill_value=0).to_dict() == {"007": 0, "=Mésange": 0, "NA": 1, "robin": 1}
+    assert Path(read_labelled("2025/corrected.csv", corrections=True)[0][0]).samefile("new/0.png")
+
+    predict_command("saved", "new", also=["2025/corrected.csv"], out="second.csv")
+    predict_command("known", "new", "run", also=["second.csv"], out="third.csv")
+    third = pd.read_csv("third.csv", keep_default_na=False)
+    assert third.label.tolist() == ["robin", "'=Mésange", "NA"] and third.guess.tolist() == ["", "'=Mésange", ""]
+    with pytest.raises(ValueError, match="must not pass for labels"):
+        predict_command("third.csv", "new", "run")
+
+
+def test_the_self_check_counts_copies_once_and_names_what_it_cannot_check(capsys):
+    single = next(folder for folder in Path("known").iterdir() if len(list(folder.iterdir())) == 1)
+    shutil.copy(single / "0.png", single / "0 - Copy.png")
+    predict_command("known", "new", "run")
+    printed = capsys.readouterr().err
+    assert f"could not be checked: {single.name}." in printed and "%" not in printed
+    shutil.rmtree(single)
+    predict_command("known", "new", "run")
+    assert "100.0%, as the mean over the classes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["cp1252", "utf-16", "xlsx", "two forms"])
+def test_tables_as_excel_saves_them(kind):
+    labels = ["mésange", "mésange", "geai"]
+    table = pd.DataFrame({"file": [f"new/{n}.png" for n in range(3)], "label": labels})
+    if kind == "xlsx":
+        table.to_excel("labels.xlsx", index=False)
+    elif kind == "two forms":
+        table.assign(label=["me\u0301sange", *labels[1:]]).to_csv("labels.csv", index=False)
+    else:
+        table.to_csv("labels.csv", index=False, encoding=kind, sep="\t" if kind == "utf-16" else ",")
+    assert read_labelled(next(Path().glob("labels.*")))[1] == labels
+
+
+def test_a_taxonomic_class_is_not_taken_for_the_label():
+    Path("labels.csv").write_text(
+        "file,Class,Scientific name\nnew/0.png,Aves,Pica pica\nnew/1.png,Mammalia,Sus scrofa\n"
+    )
+    with pytest.raises(ValueError, match=r"'Class', 'Scientific name'.*--label-column"):
+        read_labelled("labels.csv")
+    _, labels, notes = read_labelled("labels.csv", label_column="Scientific name")
+    assert labels == ["Pica pica", "Sus scrofa"] and "'Scientific name'" in notes[0]
+
+
+def test_odd_names_stay_distinct_and_a_folder_of_junk_is_an_error():
+    Path("known/NA").rename(os.fsdecode(b"known/b\xe4r"))
+    for number, name in enumerate([b"b\xe4r.png", b"b\xf6r.png", b"~0.png"]):
+        Path(f"new/{number}.png").rename(Path("new", os.fsdecode(name)))
+    predict_command("known", "new", "run", out="names.csv")
+    assert pd.read_csv("names.csv").file.nunique() == 3
+    shutil.copy("new/~0.png", "~0.png")
+    assert FewShotClassifier("run").fit("known").predict("~0.png").label[0] == r"b\xe4r"
+    Path("junk").mkdir()
+    Path("junk/a.jpg").touch()
+    with pytest.raises(ValueError, match="none of the 1 file"):
+        predict_command("known", "junk", "run")
 
 
 def test_terminal_table_holds_no_control_characters(capsys):
@@ -195,6 +275,8 @@ def test_bad_commands_name_the_cause(change, message):
     [
         ("file,label\nnew/0.png,tit, great\n", "line 2 has more cells"),
         ("file,label\nnew/0,a\nnew/1.png,b\n", "line 2: there is no file 'new/0'"),
+        ("file,Kind of bird\nnew/0.png,tit, great\n", "line 2 has more cells"),
+        ('file,label,notes\nnew/0.png,a,\nnew/1.png,b,"big\nnew/2.png,c,\n', "line 3 opens a quote"),
         ("file\nnew/0.png\n", "no row with both"),
     ],
 )

@@ -106,6 +106,16 @@ def test_evaluate_uses_the_stored_preprocessing_and_changes_nothing(shell, tmp_p
     assert contents(pretrained) == before
 
 
+def test_a_finished_run_is_read_without_a_lock_and_a_damaged_one_is_named(tmp_path, tiny, pretrained, monkeypatch):
+    run = shutil.copytree(pretrained, tmp_path / "run")
+    monkeypatch.setattr("hypfsl.training.runs.FileLock", None)
+    assert hypfsl.run("pretrain", epochs=1, out=run, **tiny).complete
+    for name in ("report.json", "config.json"):
+        (run / name).write_text("{}")
+        with pytest.raises((ValueError, OSError), match=f"{name} is damaged"):
+            hypfsl.run("pretrain", epochs=1, out=run, **tiny)
+
+
 def test_speed(shell, tmp_path):
     shell("hypfsl", "run", "speed", tasks="distance,evaluation,loading,training", scales=0.01, out="run", device="cpu")
     table = pd.read_csv(tmp_path / "run/speed.csv")

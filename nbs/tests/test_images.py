@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+import hypfsl
 from hypfsl.data import images
-from hypfsl.data.images import Resize, UnreadableImage, list_images, read_image
+from hypfsl.data.images import Resize, UnreadableImage, class_folders, levels_of, list_images, read_image
 
 BLOCKS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [255, 255, 255]]], np.uint8)
 COLOUR = BLOCKS.repeat(32, 0).repeat(32, 1)
@@ -125,6 +126,7 @@ def test_oversized_image_is_refused_from_its_header(tmp_path, side):
     [
         ("a.jpg", b"", "empty, damaged or not an image"),
         ("a.jpg", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n%%EndComments\n", "not an image"),
+        ("a.tif", b"II*\0\x08\0\0\0\0\0\0\0\0\0", "kind of TIFF that is not supported"),
         ("a.DNG", b"II*\0", "export it as JPEG"),
         ("a.heic", b"\0\0\0\x18ftypheic", r"pip install \"\.\[phone\]\""),
     ],
@@ -144,3 +146,75 @@ def test_links_are_followed_but_not_in_a_circle(tmp_path):
     (tmp_path / "photos/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "photos/loop").symlink_to(tmp_path / "photos")
     assert [Path(file) for file in list_images(tmp_path / "photos")] == [tmp_path / "photos/linked/a.png"]
+
+
+def test_a_link_does_not_pull_other_classes_into_a_class(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "0.png").touch()
+    (tmp_path / "a/up").symlink_to(tmp_path)
+    (tmp_path / "b/itself").symlink_to("itself")
+    (tmp_path / "all").symlink_to(tmp_path)
+    assert class_folders(tmp_path)[0] == {name: [str(tmp_path / name / "0.png")] for name in "ab"}
+
+
+def test_images_without_endings_count_and_other_files_are_counted(tmp_path):
+    (tmp_path / "a").mkdir()
+    for name in ("download", "b.png_large"):
+        Image.fromarray(GREY).save(tmp_path / "a" / name, "PNG")
+    (tmp_path / "a/clip.avi").write_bytes(b"RIFF")
+    classes, notes = class_folders(tmp_path)
+    assert len(classes["a"]) == 2 and notes == ["ignored 1 file(s) that are not images: clip.avi"]
+
+
+@pytest.mark.parametrize("array", [GREY, GREY.astype(np.uint16) * 257, np.dstack([COLOUR, np.full_like(GREY, 255)])])
+def test_an_uncompressed_oblong_tiff_is_turned(tmp_path, array):
+    Image.fromarray(np.rot90(array.repeat(2, 1)).copy()).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    assert_shows(tmp_path / "a.tif", COLOUR if array.ndim == 3 else GREY)
+
+
+@pytest.mark.parametrize(
+    ("array", "tags"),
+    [
+        *((np.round(GREY * ((2**bits - 1) / 255)).astype(np.uint16), {}) for bits in (10, 12, 14)),
+        ((GREY * (1.02 / 255)).astype(np.float32), {}),
+        (65535 - GREY.astype(np.uint16) * 257, {262: 0}),
+    ],
+)
+def test_deep_images_keep_their_contrast(tmp_path, array, tags):
+    Image.fromarray(array).save(tmp_path / "a.tif", tiffinfo=tags)
+    assert_shows(tmp_path / "a.tif", GREY)
+
+
+def test_signed_pixels_span_black_to_white(tmp_path):
+    Image.fromarray(GREY.astype(np.int32) * 8 - 1024).save(tmp_path / "a.tif")
+    assert_shows(tmp_path / "a.tif", (GREY - 30.0) * 255 / 225, 1)
+
+
+def test_a_set_of_deep_images_keeps_its_differences_of_brightness(tmp_path):
+    values = {"train": 4095, "val": 803, "test": 161}  # alone, each would pass for a bright image of fewer bits
+    for split, value in values.items():
+        (tmp_path / split / split[:2]).mkdir(parents=True)
+        Image.fromarray(np.full((8, 8), value, np.uint16)).save(tmp_path / split / split[:2] / "a.tif")
+    data = hypfsl.load_dataset(tmp_path)
+    assert [int(part.images.max()) for part in data.splits.values()] == [255, 50, 10]
+    assert data.resize.levels == levels_of(list_images(tmp_path)) == {"I": [0, 4095]}
+
+
+def test_white_on_nothing_is_visible_and_faulty_exif_is_ignored(tmp_path):
+    Image.fromarray(np.dstack([np.full_like(COLOUR, 255), GREY])).save(tmp_path / "a.png")
+    Image.fromarray(GREY).save(tmp_path / "a.jpg", exif=b"Exif\0\0not really", dpi=(72, 72))
+    assert_shows(tmp_path / "a.png", GREY)
+    assert_shows(tmp_path / "a.jpg", GREY, 2)
+
+
+def test_a_cut_cache_is_decoded_again_and_a_whole_one_needs_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYPFSL_CACHE", str(tmp_path / "cache"))
+    for name in "abc":
+        (tmp_path / "data" / name).mkdir(parents=True)
+        Image.new("L", (4, 4), ord(name)).save(tmp_path / "data" / name / "0.png")
+    before = hypfsl.load_dataset(tmp_path / "data").splits["test"].images.clone()
+    next(tmp_path.rglob("pixels.u8")).write_bytes(b"cut")
+    assert hypfsl.load_dataset(tmp_path / "data").splits["test"].images.equal(before)
+    monkeypatch.setattr("hypfsl.data.sets.FileLock", None)
+    assert hypfsl.load_dataset(tmp_path / "data").splits["test"].images.equal(before)
