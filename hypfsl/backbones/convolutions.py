@@ -63,7 +63,7 @@ def winograd(
     n, inputs, height, width = x.shape
     down, across, size = -(-height // m), -(-width // m), (m + 2) ** 2
     kernels = (g @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(size, inputs, -1)
-    tiles_at_once, found = 256, []  # enough for a fast product, and few enough for the cache
+    tiles_at_once, found = 256 * torch.get_num_threads(), []  # enough for a fast product, few enough for the cache
     for part in x.permute(0, 2, 3, 1).split(max(1, tiles_at_once // (down * across))):
         padded = functional.pad(part, (0, 0, 1, 1 + -width % m, 1, 1 + -height % m))
         pixels = torch.arange(padded.shape[:3].numel()).view(padded.shape[:3])
@@ -85,6 +85,8 @@ class Convolution(nn.Conv2d):
         """(n, inputs, height, width) -> (n, outputs, height, width)."""
         side = x.shape[-1]
         if not trains_on_cpu(self, x) or self.in_channels < 64 or side < 3:
+            return super().forward(x)
+        if self.out_channels <= 64 and torch.get_num_threads() > 1:  # small products share out badly among threads
             return super().forward(x)
 
         def cost(m: int) -> int:  # of the transforms and the product; a tile that overhangs is paid in full

@@ -182,7 +182,7 @@ def read_table(
 # %% ../../nbs/9_photos/01_inputs.ipynb #2535c25b
 def as_text(name: str) -> str:
     """A file's or a class's name as valid text. Bytes that are no UTF-8 are spelled out, so names stay distinct."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def read_labelled(

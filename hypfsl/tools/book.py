@@ -42,6 +42,7 @@ def _table(dataset: str) -> _Plan:
 
 _PAPER, _CUB = {"recipe": "paper"}, {"dataset": "cub", "n_shot": 5}
 _OMNIGLOT = {"dataset": "omniglot", "n_way": 20, "val_every": 500, **_PAPER}
+_TIMED = [(RUNS / name).as_posix() for name in ("cub-pretrain-1024", "cub-table-1024/sphere-dim=1024-seed0")]
 _SHORT = _CUB | {"dim": 128, "episodes": 2000}
 _SMALL = _SHORT | _PAPER | {"pad": False, "sizes": [24, 32, 32, 48, 64], "crop": 0.3, "jitter": 0.1}
 _ROTATED = {"train_way": 12, "train_shot": 3, "train_query": 1, "rotate": True}
@@ -69,8 +70,8 @@ PLAN: _Plan = {
     "cub-calibration-resnet18": ("calibration", {"dataset": "cub", "model": "timm/resnet18.a1_in1k"}),
     "miniimagenet-calibration": ("calibration", {"dataset": "miniimagenet", "per_class": 40}),
     "cifar_fs-calibration": ("calibration", {"dataset": "cifar_fs", "per_class": 40}),
-    "cpu-speed": ("speed", {"device": "cpu", "tasks": "distance,evaluation,loading,start,whole_run,predict"}),
-    "cpu-training-speed": ("speed", {"device": "cpu", "tasks": "training", "runs": [f"{RUNS}/cub-pretrain-1024"]}),
+    "cpu-speed": ("speed", {"device": "cpu", "tasks": "distance,evaluation,loading,resnets,start,whole_run,predict"}),
+    "cpu-training-speed": ("speed", {"device": "cpu", "tasks": "training", "runs": _TIMED}),
     **_table("miniimagenet"),
     **_heads_on("cub", "conv4", first="train", n_shot=5),  # the paper does not pretrain its Conv4
     **_heads_on("miniimagenet", "conv4", first="train"),

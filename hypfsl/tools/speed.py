@@ -26,6 +26,7 @@ from PIL import Image
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from ..backbones.convolutions import Convolution
 from ..backbones.hub import model_folder
 from ..backbones.networks import make_backbone
 from ..core.devices import hardware, has_bf16, pick_device
@@ -45,9 +46,11 @@ from .plain_photos import PLAIN_SCRIPT, write_photos
 from .timing import Case, Cost, call, command
 from ..training.bank import Bank
 from ..training.loop import Task, run_steps
+from ..training.model import load_model
 from ..training.parameters import CIRCUMSTANCES, Parameters, PretrainConfig, Several, TrainConfig
 from ..training.plan import resolve
-from ..training.registry import make_head
+from ..training.registry import head_text, make_head
+from ..training.runs import read_record
 from ..training.sweeps import make_task
 
 # %% ../../nbs/tools/06_speed.ipynb #0fb19272
@@ -175,13 +178,26 @@ def _task(config: TrainConfig | PretrainConfig) -> Task:
 
 
 def _stepper(task: Task, steps: int, device: torch.device) -> Callable[[], Cost]:
-    starts = count(0, steps)
+    starts = count(0, steps + 1)
 
-    def train() -> None:
-        with reusing_memory():  # as in an experiment
-            run_steps(task, (start := next(starts)), start + steps)
+    def timed() -> Cost:
+        with reusing_memory():  # as in an experiment, where only the first step waits for new memory
+            first = call(partial(run_steps, task, start := next(starts), start + 1), device)
+            rest = call(partial(run_steps, task, start + 1, start + 1 + steps), device)
+        return Cost(rest.ms, first.mb)
 
-    return partial(call, train, device)
+    return timed
+
+
+def _plain_backbone(name: str) -> nn.Module:
+    """A backbone in torch's own layers."""
+    if name == "conv4":
+        return plain.plain_conv4(64)
+    net = make_backbone(name)
+    for layer in net.modules():
+        if isinstance(layer, Convolution):
+            layer.__class__ = nn.Conv2d  # type: ignore[assignment]
+    return net
 
 
 def _plain_stepper(
@@ -209,12 +225,12 @@ def _plain_episodes(
     return _plain_stepper(whole, batches, lambda x, _: plain.episode_scores(net, head, x, way, shot), steps, device)
 
 
-def _training(scale: float, device: torch.device, scratch: Path) -> Iterator[Case]:
+def _training(scale: float, device: torch.device, scratch: Path, resnets: bool = False) -> Iterator[Case]:
     for precision in ["float32", "bf16"] if has_bf16(device) else ["float32"]:
-        yield from _steps(scale, device, scratch, precision)
+        yield from _steps(scale, device, scratch, precision, resnets)
 
 
-def _steps(scale: float, device: torch.device, scratch: Path, precision: str) -> Iterator[Case]:
+def _steps(scale: float, device: torch.device, scratch: Path, precision: str, resnets: bool) -> Iterator[Case]:
     from easyfsl.methods import PrototypicalNetworks
 
     folder, size, large = _class_folders(scratch, 20, 84), 84 if scale >= 1 else 16, scale > 1
@@ -244,29 +260,35 @@ def _steps(scale: float, device: torch.device, scratch: Path, precision: str) ->
             precision=_against_float32(precision == "bf16"),
         )
 
-    shape, ball = f"{way}-way {shot}-shot, dim {dim}", episodic("poincare", way, shot, dim=dim)
-    yield case(
-        "training episode: conv4, ball",
-        shape,
-        "plain loop",
-        ball,
-        plain_episodic(plain.plain_conv4(dim), plain.mobius_head, way, shot),
-    )
+    def prototype_rows() -> Iterator[Case]:
+        shape, ball = f"{way}-way {shot}-shot, dim {dim}", episodic("poincare", way, shot, dim=dim)
+        yield case(
+            "training episode: conv4, ball",
+            shape,
+            "plain loop",
+            ball,
+            plain_episodic(plain.plain_conv4(dim), plain.mobius_head, way, shot),
+        )
 
-    easy = PrototypicalNetworks(plain.plain_conv4(dim))
+        easy = PrototypicalNetworks(plain.plain_conv4(dim))
 
-    def easy_scores(support: Tensor, labels: Tensor, query: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        easy.process_support_set(support, labels)
-        return easy(query), targets
+        def easy_scores(support: Tensor, labels: Tensor, query: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            easy.process_support_set(support, labels)
+            return easy(query), targets
 
-    batches = plain.load(images, device, **_easy_episodes(images, images.targets, (way, shot, 15), 10 * steps + 10))
-    theirs = _plain_stepper(easy, batches, easy_scores, steps, device)
-    yield case(
-        "training episode: conv4, euclidean", shape, "easyfsl", episodic("euclidean", way, shot, dim=dim), theirs
-    )
+        batches = plain.load(images, device, **_easy_episodes(images, images.targets, (way, shot, 15), 10 * steps + 10))
+        theirs = _plain_stepper(easy, batches, easy_scores, steps, device)
+        yield case(
+            "training episode: conv4, euclidean", shape, "easyfsl", episodic("euclidean", way, shot, dim=dim), theirs
+        )
 
-    backbone, way, head = *(("bigresnet12", 10) if large else ("conv4", 5)), "ccg_han(transductive=True)"
-    task, net = episodic(head, way, 1, backbone=backbone), make_backbone(backbone)
+    if not resnets:
+        yield from prototype_rows()
+    if large != resnets:  # the other rows are of Conv4 at the small size, and of ResNets at the large one
+        return
+    head = "ccg_han(transductive=True)"
+    backbone, way = ("bigresnet12", 10) if large else ("conv4", 5)
+    task, net = episodic(head, way, 1, backbone=backbone), _plain_backbone(backbone)
     theirs = plain_episodic(net, make_head(head, task.model.head.dim), way, 1)
     yield case(f"training episode: {backbone}, ccg_han", f"{way}-way 1-shot", "plain loop, our head", task, theirs)
 
@@ -279,7 +301,7 @@ def _steps(scale: float, device: torch.device, scratch: Path, precision: str) ->
 
     backbone, batch = ("resnet12", 256 if cuda else 64) if large else ("conv4", 64)
     config = PretrainConfig.parse(common | {"backbone": backbone, "batch_size": batch, "epochs": 10_000})
-    net = nn.Sequential(make_backbone(backbone), nn.Linear(512 if large else 64, 32))
+    net = nn.Sequential(_plain_backbone(backbone), nn.Linear(512 if large else 64, 32))
     sampler = torch.utils.data.RandomSampler(images, num_samples=batch * (10 * steps + 10))
     theirs = _plain_stepper(
         net, plain.load(images, device, batch_size=batch, sampler=sampler), lambda x, y: (net(x), y), steps, device
@@ -293,8 +315,20 @@ def _steps(scale: float, device: torch.device, scratch: Path, precision: str) ->
     )
 
 # %% ../../nbs/tools/06_speed.ipynb #23633913
+def _row_of(run: Path) -> pd.Series:
+    """A model's row in its own table, or in that of the sweep that holds it."""
+    if (run / "report.json").exists():
+        return Report(run).table.iloc[0]
+    model, table = load_model(run), Report(run.parent).table
+    return (
+        table[table.dim == model.head.dim]
+        .set_index("options")
+        .loc[head_text(model.blueprint.head, model.blueprint.options)]
+    )  # type: ignore[return-value]
+
+
 def _time_to_accuracy(run: str, scratch: Path) -> Iterator[Case]:
-    row, cpu, steps = Report(run).table.iloc[0], torch.device("cpu"), 2
+    row, cpu, steps = _row_of(Path(run)), torch.device("cpu"), 2
     ours = Cost(60_000 * read_json(Path(run, "training.json"))["cpu_minutes"], math.nan)
     folder = _class_folders(scratch, 20, 84)
     paper = {"dataset": folder, "device": "cpu", "recipe": "paper", "dim": int(row.dim), "n_shot": 5, "crop": 0.08}
@@ -303,7 +337,7 @@ def _time_to_accuracy(run: str, scratch: Path) -> Iterator[Case]:
         "recipe=paper": _stepper(_task(TrainConfig.parse(paper)), steps, cpu),
         "plain loop": _plain_episodes(images, net, plain.mobius_head, 5, 5, steps, cpu),
     }
-    task = f"time to {row.accuracy:.1f}% on {row.dataset}: {Report(run).experiment}, {row.recipe}"
+    task = f"time to {row.accuracy:.1f}% on {row.dataset}: {read_record(Path(run))['identity']['experiment']}, {row.recipe}"
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that wall time is CPU time
     try:
@@ -406,11 +440,12 @@ def _predict(scale: float, device: torch.device, scratch: Path) -> Iterator[Case
     shutil.rmtree(here)
 
 # %% ../../nbs/tools/06_speed.ipynb #82cff430
-_GROUPS = {
+_GROUPS: dict[str, Callable[[float, torch.device, Path], Iterator[Case]]] = {
     "distance": _distance,
     "evaluation": _evaluation,
     "loading": _loading,
     "training": _training,
+    "resnets": partial(_training, resnets=True),
     "start": _start,
     "whole_run": _whole_run,
     "predict": _predict,

@@ -119,7 +119,7 @@ def test_a_finished_run_is_read_without_a_lock_and_a_damaged_one_is_named(tmp_pa
 def test_speed(shell, tmp_path):
     shell("hypfsl", "run", "speed", tasks="distance,evaluation,loading,training", scales=0.01, out="run", device="cpu")
     table = pd.read_csv(tmp_path / "run/speed.csv")
-    assert {*table} >= {"task", "device", "baseline", "ours_ms", "baseline_ms", "ours_mb"} and len(table) == 16
+    assert {*table} >= {"task", "device", "baseline", "ours_ms", "baseline_ms", "ours_mb"} and (table.precision == "equal").sum() == 16
 
 
 def test_a_misspelt_parameter_stops_plain_papermill(shell, tmp_path):
