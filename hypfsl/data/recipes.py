@@ -94,7 +94,7 @@ _GLYPHS, _OMNIGLOT = replace(_CHARACTERS, steps=600), replace(_CHARACTERS, steps
 _CUB, _TIERED = _MOREIRA, replace(_IMAGENET, pad=False)  # padded at twice the side, tiered-ImageNet is 66 GB
 _FOLDER = replace(_PHOTOS, crop=0.4, steps=1000)
 
-GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 600, 12)
+GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 500, 12)
 OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 2500, 15)
 CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 48)
 _MANY_EPOCHS: dict[str, Any] = {"sizes": (32, 32, 32, 48, 64), "crop": 0.1, "jitter": 0.25, "batch_size": 48}

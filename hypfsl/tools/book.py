@@ -60,7 +60,7 @@ PLAN: _Plan = {
     "omniglot-table": ("sphere_vs_ball", _OMNIGLOT | {"steps": 1000}),
     **_table("cub"),
     "cub-seeds-256": ("sphere_vs_ball", {"dataset": "cub", "dims": [256], "seeds": 3}),
-    "cub-rim": ("rim", _CUB | {"dim": 512, "steps": 1000, "val_every": 250}),
+    "cub-rim": ("rim", _CUB | {"dim": 512, "steps": 800, "val_every": 200, "sizes": [32], "episodes": 2000}),
     "cub-pretrain-1024": ("pretrain", _CUB | {"dim": 1024}),
     "cub-pretrain-256": ("pretrain", _CUB | {"dim": 256}),
     **{f"cub-ladder-{number}": entry for number, entry in enumerate(LADDER.values())},

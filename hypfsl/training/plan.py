@@ -103,6 +103,12 @@ def _after(trained: Model, frozen: bool, paper: Recipe) -> Recipe:
 
 
 def _episodes(config: Episodic, bank: Bank, recipe: Recipe, heads: Sequence[Head]) -> Recipe:
+    if (
+        recipe.rotate and config.n_shot < recipe.train_shot
+    ):  # the ball loses much by training on more shots than it gets
+        recipe = replace(
+            recipe, train_shot=config.n_shot, train_query=recipe.train_query + recipe.train_shot - config.n_shot
+        )
     if recipe.rotate and not all(_takes_rotation(head, recipe) for head in heads):
         recipe = replace(recipe, rotate=False, train_way=0, train_shot=0, train_query=0)
     way = 20 if recipe.train_way == 30 and config.n_shot > 1 else recipe.train_way  # as the papers do on ImageNet
@@ -141,6 +147,8 @@ def _backbone_facts(config: Fitting, bank: Bank, dim: int | None) -> tuple[int, 
 def fill(config: Fitting, bank: Bank, heads: Sequence[str] = ()) -> dict[str, Any]:
     """A value for every parameter, those that were left open included. `heads` are to be trained alike."""
     recipe, size, frozen = chosen_recipe(config), bank.data.resize.size, _is_frozen(config, bank)
+    if bank.trained:
+        bank.trained.blueprint.refuse_leak(bank.data, ["val", "test"], config.backbone)
     if bank.trained and isinstance(config, Episodic):
         recipe = _after(bank.trained, frozen, chosen_recipe(config.model_copy(update={"recipe": "paper"})))
     if config.optimiser not in (None, recipe.optimiser):
@@ -212,7 +220,6 @@ def _blueprint(config: Fitting, bank: Bank, dim: int | None, head: str) -> Bluep
     width = config.width if isinstance(config, PretrainConfig) else 1.0
     new = Blueprint(config.backbone, asdict(bank.data.resize), dim, width, recipe=config.recipe)
     start, classes = bank.trained.blueprint if bank.trained else new, bank.data.splits["train"].classes
-    start.refuse_leak(bank.data, ["val", "test"], config.backbone)
     name, options = parse_head(head)
     marks = sorted({*start.marks, *(mark for label in classes for mark in bank.data.marks.get(label, []))})
     seen, datasets = sorted({*start.seen, *classes}), sorted({*start.datasets, bank.data.name})
