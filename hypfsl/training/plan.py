@@ -103,12 +103,9 @@ def _after(trained: Model, frozen: bool, paper: Recipe) -> Recipe:
 
 
 def _episodes(config: Episodic, bank: Bank, recipe: Recipe, heads: Sequence[Head]) -> Recipe:
-    if (
-        recipe.rotate and config.n_shot < recipe.train_shot
-    ):  # the ball loses much by training on more shots than it gets
-        recipe = replace(
-            recipe, train_shot=config.n_shot, train_query=recipe.train_query + recipe.train_shot - config.n_shot
-        )
+    if recipe.rotate:  # the ball loses much by training on more shots than it is tested on
+        spare = max(recipe.train_shot - config.n_shot, 0)
+        recipe = replace(recipe, train_shot=recipe.train_shot - spare, train_query=recipe.train_query + spare)
     if recipe.rotate and not all(_takes_rotation(head, recipe) for head in heads):
         recipe = replace(recipe, rotate=False, train_way=0, train_shot=0, train_query=0)
     way = 20 if recipe.train_way == 30 and config.n_shot > 1 else recipe.train_way  # as the papers do on ImageNet
