@@ -8,7 +8,7 @@ __all__ = ['Optimiser', 'Decay', 'Classifier', 'GLYPHS', 'OMNIGLOT', 'CUB', 'MIN
 
 # %% ../../nbs/2_data/09_recipes.ipynb #863e032f
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 # %% ../../nbs/2_data/09_recipes.ipynb #20bf32ee
 Optimiser = Literal["adam", "sgd", "muon"]
@@ -96,9 +96,7 @@ _FOLDER = replace(_PHOTOS, crop=0.4, steps=1000)
 
 GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 500, 12)
 OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 2500, 15)
-CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 48)
-_MANY_EPOCHS: dict[str, Any] = {"sizes": (32, 32, 32, 48, 64), "crop": 0.1, "jitter": 0.25, "batch_size": 48}
-CUB = replace(CUB, quick_pretraining=replace(CUB.quick_pretraining, **_MANY_EPOCHS))
+CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 36)
 MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)
 CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 4000, 15)

@@ -87,7 +87,7 @@ def sphere_vs_ball(config: SphereVsBallConfig) -> Report:
     shot, curvatures = next(((n, cs) for name, n, cs in _TABLES if name == config.dataset), (1, (0.05, 0.01)))
     config = config.model_copy(update={"n_shot": config.n_shot or shot})
     heads = full_heads(config, _spaces(config.curvatures or ([config.c] if config.c is not None else curvatures)))
-    dims = [config.dim] if config.dim else config.dims
+    dims = [config.dim] if config.dim and "dim" in config.model_fields_set else config.dims
     entries = {f"{dim} {head}": {"head": head, "dim": dim} for dim in dims for head in heads}
     bank = Bank(config)
     if bank.trained:

@@ -94,6 +94,7 @@ class Parameters(BaseModel):
         kept = cls.model_fields.keys() & record["parameters"].keys() - given - CIRCUMSTANCES
         continued = cls.parse({**values, **{key: record["parameters"][key] for key in kept}})
         continued._command = config.command
+        continued.model_fields_set.intersection_update(config.model_fields_set)  # what was kept was not asked for
         return continued
 
     def model_post_init(self, context: Any) -> None:

@@ -160,6 +160,7 @@ def fill(config: Fitting, bank: Bank, heads: Sequence[str] = ()) -> dict[str, An
     sizes = [max(smallest, round(side * size / usual)) for side in recipe.sizes] if smallest else []
     more: dict[str, Any] = {"sizes": sizes or [size], "image_size": size, "shards": n_processes(), "frozen": frozen}
     if isinstance(config, Episodic):
+        more["epochs"] = None  # those of a study are its pretraining's
         with seeded(0):
             recipe = _episodes(config, bank, recipe, [make_head(head, dim) for head in heads])
         steps = recipe.steps if config.steps is None else config.steps

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from PIL import Image
 
 import hypfsl
+from hypfsl.data import recipes
 from hypfsl.tools.batch import notebook_of
 from hypfsl.tools.book import PLAN
 from hypfsl.tools.cli import main
@@ -114,6 +116,21 @@ def test_a_finished_run_is_read_without_a_lock_and_a_damaged_one_is_named(tmp_pa
         (run / name).write_text("{}")
         with pytest.raises((ValueError, OSError), match=f"{name} is damaged"):
             hypfsl.run("pretrain", epochs=1, out=run, **tiny)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "labels"),
+    [
+        ("sphere_vs_ball", {"dims": 8, "curvatures": 1}, ["8 euclidean", "8 poincare(c=1.0)", "8 sphere"]),
+        ("curvature", {"heads": "set_han"}, ["set_han"]),
+    ],
+)
+def test_a_continued_study_trains_what_it_set_out_to(tmp_path, tiny, pretrained, monkeypatch, name, options, labels):
+    """The values that it keeps from its record must not count as parameters that the user gave."""
+    monkeypatch.setattr(recipes, "GLYPHS", replace(recipes.GLYPHS, quick=replace(recipes.GLYPHS.quick, dim=32)))
+    options = options | tiny | {"steps": 2, "val_every": 1} | ({"backbone": pretrained} if name == "curvature" else {})
+    assert not hypfsl.run(name, out=tmp_path, time_limit=1e-9, **options).complete
+    assert hypfsl.run(name, out=tmp_path, **options).table.label.tolist() == labels
 
 
 def test_speed(shell, tmp_path):
