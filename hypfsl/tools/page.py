@@ -126,6 +126,8 @@ def _judge(rivals: pd.DataFrame, good: tuple[str, ...] = ("worse",)) -> tuple[st
     decided = rivals.outcome[rivals.outcome.isin(["better", "worse", "equivalent"])]
     pro, con, gaps = int(decided.isin(good).sum()), int((~decided.isin(good)).sum()), -rivals.difference
     status = "mixed" if pro and con else "held" if pro else "did not hold" if con else "undecided"
+    if 0 < len(decided) < len(rivals):
+        status += " where decided"
     counts = f"{pro} for, {con} against and {len(rivals) - len(decided)} undecided"
     return status, f"{counts}; gaps in its favour from {gaps.min():+.2f} to {gaps.max():+.2f} points"
 
