@@ -337,7 +337,8 @@ def _time_to_accuracy(run: str, scratch: Path) -> Iterator[Case]:
         "recipe=paper": _stepper(_task(TrainConfig.parse(paper)), steps, cpu),
         "plain loop": _plain_episodes(images, net, plain.mobius_head, 5, 5, steps, cpu),
     }
-    task = f"time to {row.accuracy:.1f}% on {row.dataset}: {read_record(Path(run))['identity']['experiment']}, {row.recipe}"
+    experiment = read_record(Path(run))["identity"]["experiment"]
+    task = f"time to {row.accuracy:.1f}% on {row.dataset}: {experiment}, {row.recipe}"
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that wall time is CPU time
     try:

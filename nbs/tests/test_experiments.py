@@ -136,7 +136,8 @@ def test_a_continued_study_trains_what_it_set_out_to(tmp_path, tiny, pretrained,
 def test_speed(shell, tmp_path):
     shell("hypfsl", "run", "speed", tasks="distance,evaluation,loading,training", scales=0.01, out="run", device="cpu")
     table = pd.read_csv(tmp_path / "run/speed.csv")
-    assert {*table} >= {"task", "device", "baseline", "ours_ms", "baseline_ms", "ours_mb"} and (table.precision == "equal").sum() == 16
+    assert {*table} >= {"task", "device", "baseline", "ours_ms", "baseline_ms", "ours_mb"}
+    assert (table.precision == "equal").sum() == 16
 
 
 def test_a_misspelt_parameter_stops_plain_papermill(shell, tmp_path):

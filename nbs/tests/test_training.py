@@ -242,7 +242,9 @@ def test_a_data_set_of_tiered_size_is_not_copied_into_memory(tmp_path, monkeypat
         name: Split(pixels[-n:], torch.arange(n) % k, [f"{name}{i}" for i in range(k)])
         for name, (n, k) in sizes.items()
     }
-    monkeypatch.setattr("hypfsl.training.bank.load_dataset", lambda *_, **__: ImageData("large", splits, Resize(84), "large"))
+    monkeypatch.setattr(
+        "hypfsl.training.bank.load_dataset", lambda *_, **__: ImageData("large", splits, Resize(84), "large")
+    )
     monkeypatch.setitem(hypfsl.backbones.networks.BACKBONES, "corner", lambda channels, dim: Corner(3, 3))
     before = private_mb()
     hypfsl.run("train", backbone="corner", steps=5, episodes=20, val_episodes=10, device="cpu", out=tmp_path / "run")
