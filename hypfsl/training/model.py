@@ -31,7 +31,7 @@ from .runs import FORMAT, check_format
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     state = sha256()
     for name in sorted(tensors):
-        state.update(tensors[name].reshape(-1).view(torch.uint8).numpy())
+        state.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return state.hexdigest()
 
 
