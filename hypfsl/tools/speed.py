@@ -320,11 +320,8 @@ def _row_of(run: Path) -> pd.Series:
     if (run / "report.json").exists():
         return Report(run).table.iloc[0]
     model, table = load_model(run), Report(run.parent).table
-    return (
-        table[table.dim == model.head.dim]
-        .set_index("options")
-        .loc[head_text(model.blueprint.head, model.blueprint.options)]
-    )  # type: ignore[return-value]
+    options = head_text(model.blueprint.head, model.blueprint.options)
+    return table[(table.dim == model.head.dim) & (table.options == options)].iloc[0]
 
 
 def _time_to_accuracy(run: str, scratch: Path) -> Iterator[Case]:
