@@ -1,10 +1,12 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
+EXTRAS := dev,lab,pretrained,phone,cluster,speed
 # A twin is a Markdown file with a kernel in its header. Pass TWINS=... to work on a few.
 TWINS ?= $(shell grep -rl --include='*.md' --exclude-dir=.ipynb_checkpoints '^  kernelspec:' nbs | sort)
 NOTEBOOKS = $(TWINS:.md=.ipynb)
 
-.PHONY: install demo test lint lab sync figures reproduce
+.PHONY: install demo test test-oldest gpu-check lint lab sync figures reproduce
 
 install: .venv/.dev
 
@@ -16,7 +18,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: settings.ini setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[dev,lab,pretrained,phone,cluster,speed]'
+	$(BIN)/python -m pip install -e '.[$(EXTRAS)]'
 	touch $@ .venv/.core
 
 demo: .venv/.core
@@ -24,6 +26,19 @@ demo: .venv/.core
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+# The same tests, with each requirement of the package held at the lowest version that settings.ini allows.
+.venv-oldest/.dev: settings.ini setup.py
+	$(PYTHON) -m venv .venv-oldest
+	sed '/^lab =/,$$d' settings.ini | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' > .venv-oldest/oldest.txt
+	.venv-oldest/bin/python -m pip install -c .venv-oldest/oldest.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+test-oldest: .venv-oldest/.dev
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
+
+gpu-check: install
+	$(BIN)/hypfsl check --device $(DEVICE)
 
 lint: install
 	$(BIN)/ruff check .

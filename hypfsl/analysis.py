@@ -8,12 +8,13 @@ __all__ = ['diagnose']
 # %% ../nbs/api/01_analysis.ipynb #e573ad6e
 from pathlib import Path
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .sphere_vs_ball.diagnostic import Diagnosis, diagnose_features, diagnose_head
-from .training.bank import reopen
+from .training.bank import Exam, reopen
 
 # %% ../nbs/api/01_analysis.ipynb #b4e3bd82
 def diagnose(
@@ -28,10 +29,14 @@ def diagnose(
     `source` is a backbone's features (n, dim), which count as tangent vectors, or a run folder, for its test classes.
     """
     if isinstance(source, str | Path):
-        bank, model, exam = reopen(source, data_root=data_root)
+        bank, model, request = reopen(source, data_root=data_root)
+        exam = Exam.of(request)
         source, labels, n_shot = bank.features(model.backbone, "test"), bank.data.splits["test"].labels, exam.n_shot
         if c is None and (found := diagnose_head(model.head, source, exam.sampler(bank.data, "test"))):
             return found
+        source = model.head.vectors(source).detach() if model.head.reduction else source
     if c is None:
         raise ValueError("these features come with no ball; say which to put them in, as in diagnose(..., c=0.01)")
-    return diagnose_features(torch.as_tensor(source), c, None if labels is None else torch.as_tensor(labels), n_shot)
+    if labels is not None and not isinstance(labels, Tensor):
+        labels = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+    return diagnose_features(torch.as_tensor(source), c, labels, n_shot)

@@ -32,7 +32,8 @@ class Pretrained(nn.Module):
 
         try:
             config = json.loads((folder / "config.json").read_bytes())
-            small: dict[str, Any] = {"img_size": 224} if "dinov2" in config["architecture"] else {}
+            is_dino = "dinov2" in config["architecture"]
+            small: dict[str, Any] = {"img_size": 224, "dynamic_img_size": True} if is_dino else {}
             self.net = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **small)
         except Exception as error:  # timm, torch and safetensors each have errors of their own
             raise ValueError(f"timm cannot build a model from {name}: {str(error).splitlines()[0]}") from error
@@ -47,6 +48,7 @@ class Pretrained(nn.Module):
             "interpolation": own["interpolation"],
             "keep_aspect": own.get("crop_mode") != "squash",
         }
+        self.patch = 14 if small else 0  # if it takes any shape, the step of its sides
         self.tag = str(own.get("tag", ""))
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(own[key]).view(-1, 1, 1))

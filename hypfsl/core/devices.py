@@ -6,27 +6,41 @@
 __all__ = ['pick_device', 'has_bf16', 'uses_bf16', 'autocast', 'can_compile', 'hardware']
 
 # %% ../../nbs/0_core/03_devices.ipynb #82088015
+import logging
 import os
 import platform
 import shutil
 import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 # %% ../../nbs/0_core/03_devices.ipynb #ca401e10
+@cache
+def _runs_kernels(name: str) -> bool:
+    """A build of torch can see a GPU that is too old or too new for any of its kernels."""
+    try:
+        torch.ones(2, device=name).sum().item()
+    except RuntimeError as error:
+        logging.getLogger("hypfsl").warning("this torch cannot use %s: %s", name, str(error).splitlines()[0])
+        return False
+    return True
+
+
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is this process's GPU if there is one, and otherwise the CPU."""
-    name = str(name)
+    """`auto` is this process's GPU if there is one that torch can use, and otherwise the CPU."""
+    name, own = str(name), f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        name = own if torch.cuda.is_available() and _runs_kernels(own) else "cpu"
+    name = own if name == "cuda" else name
     choices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if name not in choices:
         why = " (Apple's GPU lacks the float64 that the geometry needs)" if name == "mps" else ""
         raise ValueError(f"device {name!r} is not available{why}; use auto or one of: {', '.join(choices)}")
+    if name != "cpu" and not _runs_kernels(name):
+        raise ValueError(f"torch {torch.__version__} cannot run on {name}; install a build for that GPU, or use cpu")
     return torch.device(name)
 
 

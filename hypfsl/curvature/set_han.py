@@ -17,7 +17,7 @@ from .ccg import LearnedHead, Mlp
 from .ccg_han import Projection
 from ..geometry.spaces import Geometry, make_geometry
 
-# %% ../../nbs/6_curvature/04_set_han.ipynb #5ac60ea5
+# %% ../../nbs/6_curvature/04_set_han.ipynb #5de26ab9
 def _average(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
 
@@ -27,6 +27,32 @@ def _columns(**named: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*named.values()), -1)
 
 
+def _about_pairs(d: Tensor, belief: Tensor, shares: Tensor, member: Tensor, time: Tensor) -> Tensor:
+    mass = shares.sum(-1, keepdim=True)
+    return _columns(
+        distance=d,
+        against_other_classes=d - d.mean(-2, keepdim=True),
+        against_other_members=d - _average(d, shares),
+        belief=belief,
+        labelled=(torch.arange(d.shape[-1], device=d.device) < member.shape[-1]).double(),
+        class_excess=(mass / mass.mean(-2, keepdim=True)).log(),
+        inverse_shots=1 / member.sum(-1, keepdim=True),
+        time=time,
+    )
+
+
+def _about_classes(d: Tensor, shares: Tensor, member: Tensor, time: Tensor) -> Tensor:
+    mass, within, without = shares.sum(-1, keepdim=True), _average(d, shares), _average(d, 1 - shares)
+    return _columns(
+        excess=(mass / mass.mean(-2, keepdim=True)).log(),
+        within=5 * (within - within.mean(-2, keepdim=True)),  # to a size near 1
+        without=5 * (without - without.mean(-2, keepdim=True)),
+        inverse_shots=1 / member.sum(-1, keepdim=True),
+        inverse_mass=1 / mass,
+        time=time,
+    )
+
+# %% ../../nbs/6_curvature/04_set_han.ipynb #92ceb21f
 class SetHan(LearnedHead):
     """Learned aggregation whose weights do not depend on the shape of the episode."""
 
@@ -60,36 +86,18 @@ class SetHan(LearnedHead):
         space, n_support = self.geometry, member.shape[-1]
         support, query = (space.place(self.projection(part).double()) for part in (support, query))
         pool = torch.cat([support, query], -2) if self.transductive else support
-        known = (torch.arange(pool.shape[-2], device=pool.device) < n_support).double()
-        prototypes = space.place(space.mean(support, member))
+        prototypes = space.settle(space.mean(support, member))
         squares = space.between(pool, prototypes).mT.square()  # (..., n_way, n_pool)
         unit = _average(squares[..., :n_support].flatten(-2), 1 - member.flatten(-2))[..., None].clamp_min(1e-6)
-        shots, bias, beta = member.sum(-1, keepdim=True), torch.zeros_like(member[..., :1]), self.log_beta.exp()
+        # The cap only acts when the classes all but coincide, where the rounds would blow the gradient up.
+        d, bias = (squares / unit).clamp(max=30), torch.zeros_like(member[..., :1])
         rounds = self.rounds if self.transductive else 1  # without queries, a second round would see nothing new
         for round_ in range(rounds):
-            # The cap only acts when the classes all but coincide, where the rounds would blow the gradient up.
-            d, time = (squares / unit).clamp(max=30), torch.full_like(shots, round_ / rounds)
-            belief = (bias - beta * d).softmax(-2)
+            time = torch.full_like(bias, round_ / rounds)
+            belief = (bias - self.log_beta.exp() * d).softmax(-2)  # step 1
             shares = torch.cat([member, belief[..., n_support:]], -1)
-            mass = shares.sum(-1, keepdim=True)
-            excess = (mass / mass.mean(-2, keepdim=True)).log()
-            pairs = _columns(
-                distance=d,
-                against_other_classes=d - d.mean(-2, keepdim=True),
-                against_other_members=d - _average(d, shares),
-                belief=belief,
-                labelled=known,
-                class_excess=excess,
-                inverse_shots=1 / shots,
-                time=time,
-            )
-            weights = shares * (3 * self.weigh(pairs).squeeze(-1).tanh()).exp()  # a factor of 20 at most
-            prototypes = space.place(space.mean(pool, weights))
-            squares = space.between(pool, prototypes).mT.square()
-            within, without = (_average((squares / unit).clamp(max=30), part) for part in (shares, 1 - shares))
-            within, without = (5 * (t - t.mean(-2, keepdim=True)) for t in (within, without))  # to a size near 1
-            classes = _columns(
-                excess=excess, within=within, without=without, inverse_shots=1 / shots, inverse_mass=1 / mass, time=time
-            )
-            bias = 3 * self.bias(classes).squeeze(-1)
+            factors = (3 * self.weigh(_about_pairs(d, belief, shares, member, time)).squeeze(-1).tanh()).exp()
+            prototypes = space.settle(space.mean(pool, shares * factors))  # step 2
+            d = (space.between(pool, prototypes).mT.square() / unit).clamp(max=30)
+            bias = 3 * self.bias(_about_classes(d, shares, member, time)).squeeze(-1)  # step 3
         return bias.mT - self.log_sharpness.exp() * space.between(query, prototypes).square() / unit

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
+from ..core.progress import progress
 from .images import Pixels
 
 # %% ../../nbs/2_data/04_archives.ipynb #76643a48
@@ -126,11 +126,11 @@ def download(url: str, md5: str, file: Path) -> None:
                 urlopen(Request(url, headers={"User-Agent": "hypfsl"}), timeout=30) as reply,
                 partial.open("wb") as out,
             ):
-                total = int(reply.headers.get("Content-Length", 0)) or None
-                with tqdm(desc=f"downloading {file.name}", total=total, unit="B", unit_scale=True, leave=False) as bar:
+                total = int(reply.headers.get("Content-Length", 0)) // 2**20
+                with progress(f"downloading {file.name}", total, "MB") as bar:
                     while block := reply.read(2**20):
                         checksum.update(block)
-                        bar.update(out.write(block))
+                        bar.update(out.write(block) // 2**20)
             if checksum.hexdigest() != md5:
                 raise OSError(f"it is cut off or altered: its md5 is {checksum.hexdigest()}, not {md5}")
             partial.replace(file)

@@ -24,6 +24,11 @@ from .images import SUFFIXES, Crop, Pixels, Resize, Source
 from .recipes import Recipes
 
 # %% ../../nbs/2_data/05_layouts.ipynb #0ac5ae2b
+def _shipped(name: str) -> dict[str, str]:
+    table = package_files("hypfsl.splits").joinpath(f"{name}.csv").read_text(encoding="utf-8")
+    return dict(csv.reader(table.splitlines()[1:]))
+
+
 @dataclass(frozen=True)
 class Benchmark:
     """What is particular to one benchmark."""
@@ -42,8 +47,14 @@ class Benchmark:
     @cached_property
     def split_of(self) -> dict[str, str]:
         """The standard split of each class, in the order of the names."""
-        table = package_files("hypfsl.splits").joinpath(f"{self.name}.csv").read_text(encoding="utf-8")
-        return dict(csv.reader(table.splitlines()[1:]))
+        return _shipped(self.name)
+
+    @cached_property
+    def parent_of(self) -> dict[str, str]:
+        """CIFAR-100's superclass or Omniglot's alphabet of each class; empty for the other benchmarks."""
+        if self.folder == "cifar100":
+            return _shipped("cifar100_parents")
+        return {name: name.partition("/")[0] for name in self.split_of if "/" in name}
 
 
 _S = "(train|val|test)"

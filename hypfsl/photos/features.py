@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..backbones.hub import MODEL_FILES, is_pretrained, model_folder
+from ..core.progress import progress
 from ..data.images import Pixels, Resize, Source, UnreadableImage, batches, in_parallel, n_workers, read_image
-from ..data.sets import PIXEL_VERSION, cache_folder, digest, progress, signature
+from ..data.sets import PIXEL_VERSION, cache_folder, digest, signature
 from .probabilities import Array, sphere_scores
 from ..training.runs import require_finished
 
@@ -104,8 +105,7 @@ class Encoder:
         import torch
 
         head = self.run.head
-        origin = head.origin.numpy() if head.centre else 0
-        support, query = support - origin, query - origin
+        support, query = (head.vectors(torch.tensor(x)).detach().numpy() for x in (support, query))
         if not self._own_scores:
             return sphere_scores(support, member, query)
         return head.score(*(torch.tensor(x).double() for x in (support, member, query))).detach().numpy()
@@ -169,7 +169,7 @@ def _embed_new(jobs: list[_Job], encoder: Encoder, store: sqlite3.Connection) ->
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // n_workers()))
     try:
-        with progress("embedding", len(jobs)) as bar:
+        with progress("embedding", len(jobs), "image") as bar:
             for done in in_parallel(partial(_embed_jobs, encoder=encoder), batches(jobs, size), chunk=1):
                 with store:
                     store.executemany("REPLACE INTO features VALUES (?, ?)", [(j.key, f.tobytes()) for j, f in done])

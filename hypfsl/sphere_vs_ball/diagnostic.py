@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data.episodes import Sampler
-from ..geometry.spaces import PoincareBall, Sphere
+from ..geometry.spaces import Lorentz, PoincareBall, Sphere
 from ..protonet.evaluation import episode_chunks, evaluating
 from ..protonet.heads import Head, ProtoNet
 from .hyperbolicity import curvature_for, estimate_curvature
@@ -31,6 +31,14 @@ class Diagnosis(NamedTuple):
     c_estimate: float
     changed: float
 
+    def __repr__(self) -> str:
+        return (
+            f"In the ball of c = {self.c:.3g}, whose rim is at {self.r_rim:.3g}, radii run from {self.r_min:.3g} to "
+            f"{self.r_max:.3g}, with a mean of {self.r_avg:.3g}.\n{self.at_rim:.0f}% of the points are at the rim, and "
+            f"the sphere would change {self.changed:.1f}% of the decisions.\nGromov's δ is {self.delta:.2f}, which "
+            f"suggests c = {self.c_estimate:.2g}."
+        )
+
 
 def generated_curvatures(head: Head, features: Tensor, sampler: Sampler, episodes: int = 1000) -> Tensor | None:
     """The c (episodes, n_way) of each class of some episodes, if the head generates one."""
@@ -46,6 +54,7 @@ def generated_curvatures(head: Head, features: Tensor, sampler: Sampler, episode
 def ball_of(head: Head, features: Tensor, sampler: Sampler) -> PoincareBall | None:
     """The ball that a head uses, if any. One that it generates is taken at its mean c on these features."""
     ball = getattr(head, "geometry", None)
+    ball = ball.ball if isinstance(ball, Lorentz) else ball
     if not isinstance(ball, PoincareBall):
         return None
     generated = generated_curvatures(head, features, sampler, 250)
@@ -63,7 +72,7 @@ def radii_in(ball: PoincareBall, features: Tensor) -> tuple[Tensor, float, float
 def diagnose_head(head: Head, features: Tensor, sampler: Sampler) -> Diagnosis | None:
     """The diagnosis of a head on these features (n, dim), or None if it does not use the ball."""
     ball = ball_of(head, features, sampler)
-    return _measure(features - head.origin if head.centre else features, ball, sampler) if ball else None
+    return _measure(head.vectors(features).detach(), ball, sampler) if ball else None
 
 
 def _measure(features: Tensor, ball: PoincareBall, sampler: Sampler) -> Diagnosis:

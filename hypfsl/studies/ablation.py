@@ -42,6 +42,9 @@ _TABLE_5 = {
     "no CCG, no HAN, c=0.01": "aggregate=False, curvature=fixed, c=0.01",
     "no HAN, one c": "aggregate=False, curvature=task",
     "no HAN, c for each class": "aggregate=False",
+    "a sphere, no HAN": "aggregate=False, geometry=sphere",
+    "a sphere with a temperature for each class": "aggregate=False, geometry=sphere, generate=temperature",
+    "a sphere with a bias for each class": "aggregate=False, geometry=sphere, generate=bias",
     "no CCG, c=1": "curvature=fixed, c=1",
     "no CCG, c=0.01": "curvature=fixed, c=0.01",
     "CCG + HAN": "",
@@ -118,18 +121,22 @@ class AblationConfig(MetaConfig):
     experiment = "ablation"
 
 
-def _pretraining_of(run: Path) -> PretrainConfig:
+def _rival(label: str) -> str:
+    setting, _, row = label.partition(": ")
+    return f"{setting}: {'no HAN, c for each class' if row.startswith(('a sphere', 'no HAN, one')) else 'CCG + HAN'}"
+
+
+def _pretraining_of(run: Path) -> PretrainConfig | None:
     stored = read_record(run) if (run / "config.json").exists() else {}
-    if stored.get("identity", {}).get("experiment") != "pretrain":
-        raise ValueError(
-            f"the matched-capacity row repeats the backbone's pretraining, so {run} must be a pretrain run"
-        )
-    return PretrainConfig.parse(stored["parameters"])
+    pretrained = stored.get("identity", {}).get("experiment") == "pretrain"
+    return PretrainConfig.parse(stored["parameters"]) if pretrained else None
 
 
 def _matched(config: AblationConfig, blueprint: Blueprint, head: str, folder: Path) -> dict[str, Result]:
     here = config.model_dump(include={"dataset", "data_root", "device", "compiled"})
-    width, original = matched_width(blueprint, config.n_shot), _pretraining_of(Path(config.backbone).expanduser())
+    if not (original := _pretraining_of(Path(config.backbone).expanduser())):
+        return {}
+    width = matched_width(blueprint, config.n_shot)
     pretraining = original.convert(PretrainConfig, width=width, out=None, **here)
     bank = Bank(pretraining)
     train_cell(folder / "pretrain", replace(resolve(pretraining, bank), deadline=config.deadline), bank)
@@ -145,8 +152,6 @@ def ablation(config: AblationConfig) -> Report:
     wanted = rows(config.n_way, config.n_shot, config.n_query)
     heads = dict(zip(wanted, full_heads(config, list(wanted.values())), strict=True))
     start, record = start_meta(config, list(heads.values()))
-    if start.trained:
-        _pretraining_of(Path(config.backbone).expanduser())
 
     def work(folder: Path) -> Findings:
         (bank, settled), exam = on_pretrained(config, start, folder), Exam.of(config)
@@ -156,12 +161,12 @@ def ablation(config: AblationConfig) -> Report:
         blueprint, sampler = cast(Model, bank.trained).blueprint, exam.sampler(bank.data, "test")
         narrow = _matched(settled, blueprint, heads["transductive: CCG + HAN"], folder / "narrow")
         results = examine(bank, exam, trained) | narrow
-        table = tabulate(results, {label: f"{label.split(':')[0]}: CCG + HAN" for label in results}, config.margin)
+        table = tabulate(results, {label: _rival(label) for label in results}, config.margin)
         table = table.join(curvature_spread(results, sampler), on="label")
         disturbance, figure = _figure_5(results, sampler, exam)
         figures, tables = (
             {"ablation": draw(table), "disturbance": figure},
-            raw_tables(results) | {"disturbance": disturbance},
+            raw_tables(results, config.margin) | {"disturbance": disturbance},
         )
         return Findings(table, _verdict(table.set_index("label")), describe(table, diagnosis=False), figures, tables)
 
@@ -175,9 +180,9 @@ def _verdict(table: pd.DataFrame) -> str:
         best = without.iloc[int(without.val_accuracy.argmax())]
         return f"{-best.difference:.2f} ± {best.difference_claim95:.2f}"
 
+    han, ccg = ([cost(setting, part) for setting in _TABLE_6] for part in ("no HAN, c for", "no CCG, c"))
     return (
-        f"Leaving out HAN costs {cost('inductive', 'no HAN')} points inductive and {cost('transductive', 'no HAN')} "
-        f"transductive; fixing c in place of CCG costs {cost('inductive', 'no CCG, c')} and "
-        f"{cost('transductive', 'no CCG, c')}."
+        f"Leaving out HAN costs {han[0]} points inductive and {han[1]} transductive; "
+        f"fixing c in place of CCG costs {ccg[0]} and {ccg[1]}."
         + (" These are for one seed, and say nothing of the next." if table.seeds.max() == 1 else "")
     )

@@ -6,6 +6,7 @@
 __all__ = ['train', 'EvaluateConfig', 'evaluate', 'CompareConfig', 'compare']
 
 # %% ../../nbs/8_studies/04_compare.ipynb #b35f884b
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -13,36 +14,41 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from pydantic import Field, PositiveInt
 
+from ..core.files import read_json
 from ..core.process import seeded
 from ..protonet.evaluation import accuracies
 from .contest import examine, study, train_all
-from .reports import Findings, Report, new_figure
+from .reports import Findings, Report, is_finished, new_figure, plain
 from .summary import describe, draw, ranked, raw_tables, tabulate, verdict
-from ..training.bank import Bank, Exam, reopen, stored_request
+from ..training.bank import Bank, Exam, reopen
 from ..training.episodic import full_heads, tune
 from ..training.model import fingerprint
 from ..training.parameters import Parameters, PretrainConfig, Several, Sweep, TrainConfig
 from ..training.plan import fill, record_of, resolve
 from ..training.registry import head_text, make_head, parse_head
-from ..training.runs import is_trained
+from ..training.runs import is_trained, read_record
 from ..training.sweeps import train_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/8_studies/04_compare.ipynb #3c146227
-def _tested(bank: Bank, exam: Exam, label: str, folder: Path) -> Findings:
-    results = examine(bank, exam, {label: [folder]})
-    table = tabulate(results, label)
-    return Findings(table, verdict(results), describe(table), tables=raw_tables(results))
+def _tested(bank: Bank, exam: Exam, folders: Mapping[str, Sequence[Path]], margin: float = 1.0) -> Findings:
+    results = examine(bank, exam, folders)
+    table = tabulate(results, ranked(results)[0], margin)
+    return Findings(table, verdict(results, margin), describe(table), tables=raw_tables(results, margin))
 
 
-def _curves(folder: Path) -> "Figure":
-    log, figure = pd.read_csv(folder / "log.csv"), new_figure(8, 2.8)
-    columns = {"loss": "training loss", "val_accuracy": "validation accuracy (%)"}
-    for ax, (column, name) in zip(figure.subplots(1, 2), columns.items(), strict=True):
-        ax.plot(log.step, log[column], ".-")
-        ax.set(xlabel="step", ylabel=name)
+def _curves(folders: Mapping[str, Sequence[Path]]) -> "Figure":
+    """A line for each seed, in a colour for each label."""
+    figure, columns = new_figure(8, 3), {"loss": "training loss", "val_accuracy": "validation accuracy (%)"}
+    axes = figure.subplots(1, 2)
+    for number, (label, paths) in enumerate(folders.items()):
+        for seed, log in enumerate(pd.read_csv(path / "log.csv") for path in paths):
+            for ax, (column, name) in zip(axes, columns.items(), strict=True):
+                ax.plot(log.step, log[column], ".-", color=f"C{number}", label=None if seed else plain(label))
+                ax.set(xlabel="step", ylabel=name)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -56,8 +62,9 @@ def train(config: TrainConfig | PretrainConfig) -> Report:
     def work(folder: Path) -> Findings:
         options = plan.blueprint.options if is_trained(folder) else parse_head(tune(plan, bank))[1]
         train_in(folder, replace(plan, blueprint=replace(plan.blueprint, options=options)), bank)
-        findings = _tested(bank, plan.exam, head_text(plan.blueprint.head, plan.blueprint.options), folder)
-        findings.figures[config.experiment] = _curves(folder)
+        folders = {head_text(plan.blueprint.head, plan.blueprint.options): [folder]}
+        findings = _tested(bank, plan.exam, folders)
+        findings.figures[config.experiment] = _curves(folders)
         return findings
 
     return study(config, work, plan.record)
@@ -69,24 +76,50 @@ class EvaluateConfig(Parameters):
     experiment = "evaluate"
     dataset: str | None = Field(None, description="None: the run's own")  # type: ignore[assignment]
     seed: int | None = Field(None, ge=0, description="sets the episodes; None: the run's own")  # type: ignore[assignment]
-    run: str | None = Field(None, description="the folder of a trained model")
+    run: str | None = Field(None, description="the folder of a trained model, or of a compare run")
     n_way: int | None = Field(None, ge=2, description="None: the run's own")
     n_shot: PositiveInt | None = Field(None, description="None: the run's own")
     n_query: PositiveInt | None = Field(None, description="None: the run's own")
     episodes: int | None = Field(None, ge=2, description="None: the run's own")
     views: Literal["one", "flip", "zooms"] | None = Field(None, description="one, flip or zooms; None: the run's own")
+    siblings: bool | None = Field(None, description="draw each episode within one parent; None: the run's own")
+    min_images: PositiveInt | None = Field(None, description="leave out smaller classes; None: the run's own")
+
+
+def _models_in(run: Path) -> dict[str, list[Path]]:
+    """The finished models of a comparison, for each head in the order of their seeds; none for any other folder."""
+    identity = read_record(run)["identity"] if (run / "config.json").exists() else {}
+    if identity.get("experiment") != "compare":
+        return {}
+    if not is_finished(run):
+        raise ValueError(f"{run} has not ended; finish it, or evaluate one of the models in it")
+    stored, table = {path: read_record(path)["parameters"] for path in run.glob("*-seed*")}, Report(run).table
+    seeds = range(identity["seed"], identity["seed"] + identity["seeds"])  # an unfinished growth may have left more
+    chosen = read_json(run / "choices.json") if (run / "choices.json").exists() else {}
+    return {
+        label: [p for seed in seeds for p, its in stored.items() if (its["head"], its["seed"]) == (head, seed)]
+        for label, head in ((label, chosen.get(label, label)) for label in table.label)
+    }
 
 
 def evaluate(config: EvaluateConfig) -> Report:
-    """Test a stored model."""
+    """Test a stored model, or all those of a comparison."""
     if config.run is None:
         raise ValueError("evaluate needs a trained model: pass -p run FOLDER, with a folder that train or compare made")
     run, changes = Path(config.run).expanduser().resolve(), config.model_dump(exclude={"run", "out"})
-    bank, model, exam = reopen(run, **changes)
-    request = stored_request(run, **changes)
+    folders = _models_in(run)
+    bank, model, request = reopen(next(iter(folders.values()))[0] if folders else run, **changes)
     identity = record_of(request, bank, request.model_dump())["identity"]
     identity |= {"experiment": "evaluate", "head": fingerprint(model.head), "options": model.blueprint.options}
-    return study(config, lambda folder: _tested(bank, exam, model.blueprint.head, run), {"identity": identity})
+    identity["models"] = [path.name for paths in folders.values() for path in paths]
+
+    def work(folder: Path) -> Findings:
+        margin = read_record(run)["parameters"].get("margin", 1.0)
+        findings = _tested(bank, Exam.of(request), folders or {model.blueprint.head: [run]}, margin)
+        findings.figures = {"evaluate": draw(findings.table)} if folders else {}
+        return findings
+
+    return study(config, work, {"identity": identity})
 
 # %% ../../nbs/8_studies/04_compare.ipynb #64cc2bfb
 class CompareConfig(Sweep):
@@ -114,14 +147,16 @@ def compare(config: CompareConfig) -> Report:
     entries = {head: {"head": head} for head in heads}
 
     def work(folder: Path) -> Findings:
-        results = examine(bank, Exam.of(config), train_all(config, bank, folder, entries))
+        folders = train_all(config, bank, folder, entries)
+        results = examine(bank, Exam.of(config), folders)
         table = tabulate(results, ranked(results)[0], config.margin)
         if not bank.trained:
             table["untrained"] = _untrained(config, bank, list(results))
         text = describe(table, [] if bank.trained else ["untrained"])
+        figures = {"compare": draw(table)} | ({"curves": _curves(folders)} if table.steps.any() else {})
         complete = len(results) == len(entries)
         return Findings(
-            table, verdict(results, config.margin), text, {"compare": draw(table)}, raw_tables(results), complete
+            table, verdict(results, config.margin), text, figures, raw_tables(results, config.margin), complete
         )
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))

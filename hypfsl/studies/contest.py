@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from ..core.files import read_json, write_json
 from ..core.process import reusing_memory, seeded
 from ..data.episodes import Queries
 from ..data.sets import ImageData
-from ..protonet.evaluation import accuracies
+from ..protonet.evaluation import accuracies, strayed
 from ..sphere_vs_ball.diagnostic import diagnose_head
 from .reports import Findings, Report, conduct
 from ..training.bank import Bank, Exam
@@ -158,13 +159,14 @@ def _sit(bank: Bank, exam: Exam, kinds: Sequence[Queries], folders: Sequence[Pat
     notes = [_overlap(bank.data, first), *(note.partition(":")[0] for note in bank.data.notes)]
     facts: dict[str, Any] = {
         "dataset": bank.data.name,
+        "trained_on": ", ".join(blueprint.datasets),
         "backbone": Path(blueprint.backbone).name if blueprint.timm else blueprint.backbone,
         "recipe": "pretrained" if blueprint.timm else blueprint.recipe,
         "dim": first.head.dim,
         "head": blueprint.head,
         "c": diagnosis.c if diagnosis else None,
         "transductive": first.head.transductive,
-        **{key: getattr(exam, key) for key in ("n_way", "n_shot", "n_query", "episodes", "views")},
+        **{key: getattr(exam, key) for key in ("n_way", "n_shot", "n_query", "episodes", "views", "siblings")},
         "seeds": len(models),
         **(diagnosis._asdict() if diagnosis else {}),
         **_training_facts(folders),
@@ -172,8 +174,17 @@ def _sit(bank: Bank, exam: Exam, kinds: Sequence[Queries], folders: Sequence[Pat
         "failure": next(filter(None, (_failure(folder, frozen) for folder in folders)), ""),
         "note": "; ".join(filter(None, notes)),
     }
+    sampler = exam.sampler(bank.data, "test")
+    classes = sampler.classes(exam.episodes, exam.seed)
+    if bank.data.parents:
+        parents = [bank.data.parents[name] for name in bank.data.splits["test"].classes]
+        if exam.siblings:  # then it is a parent that an episode draws, and that the interval must leave out
+            classes = torch.from_numpy(np.unique(parents, return_inverse=True)[1])[classes[:, :1]]
+        else:
+            trial = sampler, parents, min(exam.episodes, 1000), exam.seed
+            shares = [strayed(model.head, x, *trial) for model, x in zip(models, features, strict=True)]
+            facts["strayed"], facts["strayed_by_chance"] = np.mean(shares, 0)
     facts["minutes"] += (time.perf_counter() - began) / 60
-    classes = exam.sampler(bank.data, "test").classes(exam.episodes, exam.seed)
     return Result(first, features[0], scores, facts, classes, not frozen or bool(list(first.head.parameters())))
 
 

@@ -12,11 +12,14 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from io import UnsupportedOperation
+from pathlib import Path
 from typing import Any, TypeVar
 
 from IPython.core.getipython import get_ipython
 from IPython.display import Image, display
 
+from ..core.names import look_up
+from ..core.progress import in_kernel
 from .reports import Report
 from ..training.parameters import Parameters
 
@@ -25,9 +28,9 @@ _P = TypeVar("_P", bound=Parameters)
 
 
 def _echo_in_batch() -> None:
-    shell: Any = get_ipython()
-    if not hasattr(shell, "kernel") or shell.kernel.get_parent().get("content", {}).get("allow_stdin", True):
+    if not in_kernel(interactive=False):
         return
+    shell: Any = get_ipython()
     shell.InteractiveTB.set_mode(mode=os.environ.get("HYPFSL_TRACEBACK", "Minimal"))
     streams: list[tuple[Any, int]] = [(sys.stdout, 1), (sys.stderr, 2)]
     for stream, descriptor in streams:
@@ -36,12 +39,24 @@ def _echo_in_batch() -> None:
         stream.echo = os.fdopen(descriptor, "w", buffering=1, errors="replace", closefd=False)
 
 
+def _assigned(cell: str) -> list[str]:
+    with suppress(SyntaxError):
+        return [ast.unparse(line.targets[0]) for line in ast.parse(cell).body if isinstance(line, ast.Assign)]
+    return []
+
+
 def read_parameters(kind: type[_P], variables: Mapping[str, Any]) -> _P:
     """The validated parameters of the notebook whose `globals()` these are."""
     _echo_in_batch()
+    if in_kernel(interactive=True) and Path.cwd().parts[-2:] == ("nbs", "experiments"):
+        os.chdir("../..")
+    cells = [_assigned(cell) for cell in variables.get("In", [])]
+    for own in [names for names in cells if 2 * len(kind.model_fields.keys() & names) > len(kind.model_fields)][-1:]:
+        for name in own:
+            look_up("parameter", name, kind.model_fields)
     names = [name for name, field in kind.model_fields.items() if variables.get(name, field.default) != field.default]
     for cell in [cell for cell in variables.get("In", []) if cell.startswith("# Parameters\n")][-1:]:
-        names += [ast.unparse(line.targets[0]) for line in ast.parse(cell).body if isinstance(line, ast.Assign)]
+        names += _assigned(cell)
     return kind.request({name: variables.get(name) for name in names})
 
 

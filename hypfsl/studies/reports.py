@@ -17,7 +17,7 @@ import pandas as pd
 
 from ..core.files import read_json, write_atomically, write_json, write_table
 from ..training.parameters import Parameters
-from ..training.runs import check_same, is_leader, n_processes, new_folder, open_run
+from ..training.runs import check_same, is_leader, n_processes, new_folder, open_run, write_record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +52,9 @@ class Report:
     @property
     def table(self) -> pd.DataFrame:
         """The experiment's table."""
-        names = dict.fromkeys(("file", "label", "runner_up", "dataset"), str)  # 007 and NA are names like any other
+        names = dict.fromkeys(
+            ("file", "label", "runner_up", "dataset", "trained_on"), str
+        )  # 007 and NA are names like any other
         return pd.read_csv(self.folder / f"{self.experiment}.csv", dtype=names, keep_default_na=False, na_values=[""])
 
     def __repr__(self) -> str:
@@ -107,23 +109,33 @@ def conduct(
     config: Parameters, work: Callable[[Path], Findings], identity: Mapping[str, Any], **details: Any
 ) -> Report:
     """Do `work` in the run's folder, unless it has been done there already."""
-    if config.out and n_processes() == 1 and is_finished(done := Path(config.out).expanduser()):
-        check_same(done, identity)  # and take no lock, since the disk may be read-only
-        return Report(done)
-    with _agreed_folder(config) as folder, open_run(folder, identity, **{"command": config.command} | details):
-        if not is_finished(folder):
-            findings = work(folder)
-            if is_leader():
-                _store(findings, config, folder)
+    done, details = Path(config.out or "").expanduser(), {"command": config.command} | details
+    if config.out and n_processes() == 1 and is_finished(done) and not check_same(done, identity):
+        return Report(done)  # and take no lock, since the disk may be read-only
+    with _agreed_folder(config) as folder, open_run(folder, identity, **details):
+        grows, finished = is_leader() and check_same(folder, identity), is_finished(folder)
+        findings = work(folder) if grows or not finished else None
+        if findings and finished and not findings.complete:  # the earlier findings stay until the larger ones are whole
+            (report := Report(folder)).complete = False
+            return report
+        if findings and is_leader():
+            _store(findings, config, folder)
+            if grows:
+                write_record(folder, identity, **details)
     return Report(folder)
 
 
 def _store(findings: Findings, config: Parameters, folder: Path) -> None:
+    from matplotlib import rc_context
+
     table = findings.table.assign(command=config.command)
     for name, content in {config.experiment: table, **findings.tables}.items():
         write_table(folder / f"{name}.csv", content)
     for name, figure in findings.figures.items():
-        figure.savefig(picture := BytesIO(), format="png")
-        write_atomically(folder / f"{name}.png", picture.getvalue())
+        for kind in ("png", "pdf"):
+            with rc_context({"pdf.fonttype": 42}):  # conferences refuse the default, Type 3
+                figure.savefig(picture := BytesIO(), format=kind)
+            write_atomically(folder / f"{name}.{kind}", picture.getvalue())
+            figure.set_layout_engine("none")  # it is laid out now, which was half of the work
     words = {"verdict": findings.verdict, "text": findings.text, "figures": list(findings.figures)}
     write_json(folder / "report.json", {"experiment": config.experiment, "complete": findings.complete, **words})

@@ -57,7 +57,10 @@ def rim(config: RimConfig) -> Report:
             for row in table.itertuples()
         )
         verdict = f"With the rim at {first.r_rim:.2f}, the mean radius goes {'; and '.join(moves)}.{failures(results)}"
-        tables, complete = raw_tables(results) | {"radii": radii.reset_index()}, len(results) == len(entries)
+        tables, complete = (
+            raw_tables(results, config.margin) | {"radii": radii.reset_index()},
+            len(results) == len(entries),
+        )
         return Findings(table, verdict, describe(table), {"rim": figure}, tables, complete)
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))

@@ -102,7 +102,9 @@ def sphere_vs_ball(config: SphereVsBallConfig) -> Report:
         text = describe(table, ["paper_accuracy"] if table.paper_accuracy.notna().any() else [])
         table.loc[table["head"] == "sphere", _RADII] = config.radius or 22.36
         figures, complete = {"sphere_vs_ball": width_figure(table)}, len(results) == len(entries)
-        return Findings(table, _verdict(table) + failures(results), text, figures, raw_tables(results), complete)
+        return Findings(
+            table, _verdict(table) + failures(results), text, figures, raw_tables(results, config.margin), complete
+        )
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))
 

@@ -93,7 +93,7 @@ def temperature(config: TemperatureConfig) -> Report:
         if at_edge := [str(family) for family, scale in chosen.scale.items() if scale in ends.loc[[family]].to_numpy()]:
             text[-1] += f" The best scale is at the end of the list for: {', '.join(at_edge)}."
         figures = {"temperature": draw(table), "temperature_search": search}
-        tables = raw_tables(results) | {"temperature_search": grid}
+        tables = raw_tables(results, config.margin) | {"temperature_search": grid}
         return Findings(table, verdict(results, config.margin), text, figures, tables, len(results) == len(entries))
 
     return study(config, work, record_of(config, bank, fill(config, bank, heads)))

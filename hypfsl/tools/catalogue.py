@@ -27,6 +27,7 @@ EXPERIMENTS = {  # the module, its class of parameters, and what the experiment 
     "temperature": ("studies.temperature", "TemperatureConfig", "is it geometry, or only temperature?"),
     "curvature": ("studies.curvature", "CurvatureConfig", "CCG and HAN against their controls"),
     "ablation": ("studies.ablation", "AblationConfig", "Gao et al.'s ablations"),
+    "dimension": ("studies.dimension", "DimensionConfig", "at which dimensions does curvature help?"),
     "predict": ("photos.predict", "PredictConfig", "name your own images"),
     "calibration": ("photos.calibration", "CalibrationConfig", "do predict's probabilities mean something?"),
     "speed": ("tools.speed", "SpeedConfig", "time every feature beside a baseline"),

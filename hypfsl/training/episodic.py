@@ -59,7 +59,7 @@ def _training_radii(model: Model, bank: Bank, ball: PoincareBall) -> dict[str, f
     pixels = images[:: -(-len(images) // 100)].to(bank.device)
     with torch.no_grad(), seeded(0, bank.device):  # a copy and its own generator leave the run as it was
         features = deepcopy(model.backbone).train()(to_float(pixels))
-    radii, _, at_rim = radii_in(ball, features - model.head.origin if model.head.centre else features)
+    radii, _, at_rim = radii_in(ball, model.head.vectors(features).detach())
     return {"radius": radii.mean().item(), "at_rim": at_rim}
 
 
@@ -69,8 +69,7 @@ def validation(model: Model, bank: Bank, exam: Exam, queries: Queries = "balance
         model.head.prepare(bank.features(model.backbone, "sample"))
     features, sampler = bank.features(model.backbone, "val"), exam.sampler(bank.data, "val", queries)
     found = {"val_accuracy": accuracies(model.head, features, sampler, exam.val_episodes, (0, 1)).mean().item()}
-    frozen = bank.trained is not None and model.backbone is bank.trained.backbone
-    if not frozen and (ball := ball_of(model.head, features, sampler)):
+    if not bank.is_frozen(model.backbone) and (ball := ball_of(model.head, features, sampler)):
         found |= _training_radii(model, bank, ball)
     return found
 
@@ -103,7 +102,7 @@ def tune(plan: Plan, bank: Bank) -> str:
     for _ in range(MOST_EXTENSIONS + 1 if grid else 0):
         for values in (values for values in product(*grid.values()) if values not in scores):
             trial = build(given | dict(zip(grid, values, strict=True)))
-            scores[values] = validation(trial, bank, plan.exam)["val_accuracy"]
+            scores[values] = validation(trial, bank, plan.exam, plan.queries)["val_accuracy"]
         for i, key in enumerate(grid):
             best = [max(score for values, score in scores.items() if values[i] == value) for value in grid[key]]
             if further := beyond(grid[key], best):
@@ -168,7 +167,7 @@ def episodic_task(plan: Plan, bank: Bank) -> Task:
             scorer = Scaled(head, features, labels[0], n_way)
 
     def validate() -> dict[str, float]:
-        found = validation(model, bank, plan.exam, samplers[0].queries if samplers else "balanced")
+        found = validation(model, bank, plan.exam, plan.queries)
         return found | ({"scale": scorer.log_scale.exp().item()} if isinstance(scorer, Scaled) else {})
 
     optimisers = make_optimisers(plan.recipe, backbone, scorer) if samplers else []

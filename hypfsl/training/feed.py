@@ -16,7 +16,7 @@ from torch import Tensor
 from ..data.augment import random_draws
 from ..data.episodes import Sampler
 from .bank import Bank
-from .plan import Plan, training_labels
+from .plan import Plan, shard_size, training_labels
 
 # %% ../../nbs/7_training/07_feed.ipynb #cee2c5b9
 class Batch(NamedTuple):
@@ -80,7 +80,7 @@ def episode_feed(plan: Plan, bank: Bank, samplers: Sequence[Sampler]) -> Feed:
 def epoch_feed(plan: Plan, bank: Bank) -> Feed:
     """Shuffled passes over the training images. The answers are their classes."""
     seed, shards, n = plan.exam.seed, plan.schedule.shards, len(bank.data.splits["train"].labels)
-    labels, size = training_labels(bank, plan.recipe.turns), min(plan.recipe.batch_size, n) // shards
+    labels, size = training_labels(bank, plan.recipe.turns), shard_size(bank, plan.recipe, shards)
     used = n - n % (size * shards)
 
     def stretch(first: int, count: int) -> Callable[[int], Batch]:

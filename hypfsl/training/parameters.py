@@ -27,7 +27,7 @@ from pydantic import (
     ValidationError,
 )
 
-from ..core.names import look_up
+from ..core.names import DOTTED, look_up
 from ..data.recipes import Classifier, Decay, Optimiser
 from .runs import read_record
 
@@ -44,7 +44,7 @@ _P = TypeVar("_P", bound="Parameters")
 Several = Annotated[list[_T], BeforeValidator(_split), Field(min_length=1)]
 
 # These say where and how a run is carried out, not what it is. A run may resume with other values.
-CIRCUMSTANCES = {"data_root", "device", "out", "time_limit", "compiled", "workers", "slurm"}
+CIRCUMSTANCES = {"data_root", "device", "out", "time_limit", "compiled", "workers", "slurm", "imports"}
 _PATHS = {"out", "dataset", "data_root", "backbone", "run", "model", "labelled", "unlabelled"}
 
 
@@ -56,11 +56,12 @@ class Parameters(BaseModel):
     _command: str
     _began: float
 
-    dataset: str = Field("glyphs", description="a benchmark's name, or a folder of class folders")
+    dataset: str = Field("glyphs", description="a benchmark's name, a folder of class folders, or a file of features")
     data_root: str | None = Field(None, description="holds the benchmarks; None: HYPFSL_DATA, else the cache folder")
     seed: int = Field(0, ge=0, lt=2**31, description="sets the initial weights and all episodes")
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     out: str | None = Field(None, description="the run folder; None: a new one in outputs/runs")
+    imports: Several[str] | None = Field(None, description="module:Name for your own code, if a stored run needs it")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -86,6 +87,7 @@ class Parameters(BaseModel):
     def request(cls, values: Mapping[str, Any]) -> Self:
         """`parse`, for a user's request. If `out` holds such a run, what both leave open stays as it was then."""
         config = cls.parse(values)
+        config._import_named()
         folder = Path(config.out or "").expanduser()
         record = read_record(folder) if config.out and (folder / "config.json").is_file() else {}
         if record.get("identity", {}).get("experiment") != cls.experiment or "parameters" not in record:
@@ -96,6 +98,15 @@ class Parameters(BaseModel):
         continued._command = config.command
         continued.model_fields_set.intersection_update(config.model_fields_set)  # what was kept was not asked for
         return continued
+
+    def _import_named(self) -> None:
+        given = self.model_dump(include={"imports", "head", "heads", "backbone"}, exclude_none=True)
+        if not re.fullmatch(DOTTED, given.get("backbone", "")) or Path(given["backbone"]).exists():
+            given.pop("backbone", None)
+        for name in re.findall(DOTTED, str([*given.values()])):
+            from hypfsl.training.registry import import_named  # here, since it brings torch
+
+            import_named(name)
 
     def model_post_init(self, context: Any) -> None:
         words = ["hypfsl", "run", self.experiment]
@@ -126,9 +137,12 @@ class Fitting(Parameters):
         "one", description="one, flip or zooms: what is averaged at test time"
     )
     split_seed: NonNegativeInt = Field(0, description="divides the classes of a folder that has no splits")
+    split_rule: Literal["hash", "shuffle"] | None = Field(None, description="None: hash, or the backbone run's own")
+    min_images: PositiveInt = Field(1, description="leave out the smaller classes of a folder or file")
+    siblings: bool = Field(False, description="draw each validation and test episode within one parent")
     image_size: int | None = Field(None, ge=16, le=1024, description="the side in pixels; None: the data set's")
     backbone: str = Field("conv4", description="conv4, resnet12, bigresnet12, a run folder or a timm model")
-    dim: int | None = Field(None, ge=1, le=65_536, description="the number of features")
+    dim: int | None = Field(None, ge=1, le=65_536, description="features; fewer than a frozen backbone's: project")
     recipe: Literal["quick", "paper"] = Field("quick", description="quick, or paper for the authors' own")
     gain: PositiveFloat = Field(1.0, description="multiplies a new backbone's features")
     pad: bool | None = Field(None, description="pad images to a square, and crop them at twice the side")
@@ -170,6 +184,9 @@ class Episodic(Fitting):
     train_way: int | None = Field(None, ge=2, description="classes in a training episode")
     train_shot: PositiveInt | None = Field(None, description="support images for each class in a training episode")
     train_query: PositiveInt | None = Field(None, description="queries for each class in a training episode")
+    train_queries: Literal["own", "balanced", "dirichlet", "mixed"] | None = Field(
+        None, description="their shares of the classes; None: mixed if any head asks for that"
+    )
     rotate: bool | None = Field(None, description="let every image of a training episode take its turn as a query")
     head_lr: NonNegativeFloat | None = Field(None, description="the head's learning rate")
     val_every: PositiveInt | None = Field(None, description="steps between validations and checkpoints")

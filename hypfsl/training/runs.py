@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'is_leader', 'n_processes', 'check_format', 'read_record', 'is_trained', 'require_finished', 'new_folder',
-           'open_run', 'check_same']
+           'write_record', 'open_run', 'check_same']
 
 # %% ../../nbs/7_training/03_runs.ipynb #d241cc2e
 import json
@@ -53,7 +53,8 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise FileExistsError(f"{folder} is not a run folder, or its config.json is damaged; give another folder")
     check_format(record["format"], path)
     if "parameters" in record:
-        was = {"recipe": "paper", "pad": False} | ({"fit_scale": False} if "steps" in record["parameters"] else {})
+        was = {"recipe": "paper", "pad": False, "split_rule": "shuffle", "min_images": 1, "siblings": False}
+        was |= {"fit_scale": False, "train_queries": "own"} if "steps" in record["parameters"] else {}
         record["identity"], record["parameters"] = was | record["identity"], was | record["parameters"]
     return record
 
@@ -91,6 +92,11 @@ def _versions() -> dict[str, str]:
     return {"code": code.hexdigest()[:16], "python": platform.python_version(), **libraries}
 
 
+def write_record(folder: Path, identity: Mapping[str, Any], **details: Any) -> None:
+    """Write config.json."""
+    write_json(folder / "config.json", {"format": FORMAT, "identity": identity, **details, "versions": _versions()})
+
+
 @contextmanager
 def open_run(folder: Path, identity: Mapping[str, Any], **details: Any) -> Iterator[Path]:
     """Hold `folder` for a new run, or for the continuation of the same one. `details` are only recorded."""
@@ -110,7 +116,7 @@ def open_run(folder: Path, identity: Mapping[str, Any], **details: Any) -> Itera
         if record.exists():
             check_same(folder, identity)
         else:
-            write_json(record, {"format": FORMAT, "identity": identity, **details, "versions": _versions()})
+            write_record(folder, identity, **details)
         for leftover in folder.glob(".*.partial"):
             leftover.unlink()
         try:
@@ -121,15 +127,21 @@ def open_run(folder: Path, identity: Mapping[str, Any], **details: Any) -> Itera
             raise
 
 
-def check_same(folder: Path, identity: Mapping[str, Any]) -> None:
-    """Refuse a folder that holds another run than this one."""
+def _grows(key: str, stored: Any, asked: Any) -> bool:
+    if key == "seeds":
+        return bool(asked > stored)
+    return key in ("heads", "dims") and None not in (stored, asked) and {*asked} >= {*stored}
+
+
+def check_same(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Refuse a folder that holds another run than this one. True if this one adds seeds, heads or dims to it."""
     stored, asked = read_record(folder)["identity"], json.loads(json.dumps(identity))
     # Only the stored keys count, since a later release may add some.
     keys = ["experiment"] if stored.get("experiment") != asked.get("experiment") else stored
-    if changes := [
-        f"{key} was {stored[key]!r}, now {asked.get(key)!r}" for key in keys if stored[key] != asked.get(key)
-    ]:
+    changed = [key for key in keys if stored[key] != asked.get(key)]
+    if refused := [key for key in changed if not _grows(key, stored[key], asked.get(key))]:
+        changes = "; ".join(f"{key} was {stored[key]!r}, now {asked.get(key)!r}" for key in refused)
         raise FileExistsError(
-            f"{folder} holds a different run: {'; '.join(changes)}. Restore these to continue it, or choose "
-            "another `out`"
+            f"{folder} holds a different run: {changes}. Restore these to continue it, or choose another `out`"
         )
+    return bool(changed)

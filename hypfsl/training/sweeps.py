@@ -18,6 +18,7 @@ import torch
 
 from ..backbones.networks import BACKBONES
 from ..core.process import reusing_memory, seeded
+from ..geometry.spaces import GEOMETRIES
 from .bank import Bank
 from .episodic import episodic_task
 from .loop import OutOfTime, Task, fit
@@ -57,6 +58,9 @@ def _train_cells(cells: Mapping[Path, Plan], bank: Bank) -> None:
                 break
 
 
+_REGISTRIES: list[dict[str, Any]] = [HEADS, BACKBONES, GEOMETRIES]
+
+
 @dataclass
 class _Job:
     """Some cells, for another process. It carries the registries, since a user may have added to them."""
@@ -65,13 +69,13 @@ class _Job:
     config: Sweep  # says where the data and the backbone are
     threads: int | None = None
     gpus: str | None = None
-    registries: tuple[dict[str, Any], dict[str, Any]] = field(default_factory=lambda: (dict(HEADS), dict(BACKBONES)))
+    registries: list[dict[str, Any]] = field(default_factory=lambda: [dict(table) for table in _REGISTRIES])
 
     def __call__(self) -> None:
         if self.gpus is not None:  # the local executor hides them all, and CUDA has not yet looked
             os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus
-        HEADS.update(self.registries[0])
-        BACKBONES.update(self.registries[1])
+        for table, sent in zip(_REGISTRIES, self.registries, strict=True):
+            table.update(sent)
         torch.set_num_threads(self.threads or torch.get_num_threads())
         with reusing_memory():
             _train_cells(self.cells, Bank(self.config))

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -19,6 +20,25 @@ def private_cache(tmp_path_factory):
 def tiny():
     """Parameters that make an experiment take a moment."""
     return {"image_size": 16, "episodes": 20, "val_episodes": 10, "device": "cpu"}
+
+
+@pytest.fixture
+def fresh_process(tmp_path):
+    """Start code in a scratch folder, in a process that is forked from one with the slow imports done."""
+    context, started = multiprocessing.get_context("forkserver"), []
+    slow = ["torch._dynamo", "torchvision", "pandas", "matplotlib.pyplot", "scipy.stats", "pytest", "IPython"]
+    context.set_forkserver_preload([*slow, "hypfsl.studies.compare"])
+
+    def start(code):
+        setup = f"import os; os.environ.update({dict(os.environ)!r}); os.chdir({str(tmp_path)!r}); "
+        setup += "os.dup2(os.open('stderr', os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)\n"
+        started.append(context.Process(target=exec, args=(setup + code, {})))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture

@@ -29,17 +29,30 @@ def short(path):
     return path.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("path", LESSONS, ids=short)
-def test_lesson(path, tmp_path):
-    notebook = nbformat.read(path, 4)
-    module = None
-    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        if found := re.match(r"#\s?\| default_exp (\S+)", cell.source):
+def as_script(path):
+    """A lesson's code, with the shipped module in place of each exported cell."""
+    module, parts = None, ["import matplotlib.pyplot as plt; plt.switch_backend('agg')"]
+    for source in (cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"):
+        if found := re.match(r"#\s?\| default_exp (\S+)", source):
             module = f"hypfsl.{found[1]}".removesuffix(".__init__")
-        elif re.match(r"#\s?\| export", cell.source):
+        elif re.match(r"#\s?\| export", source):
             names = f"vars(__import__('importlib').import_module({module!r})).items()"
-            cell.source = f"globals().update({{k: v for k, v in {names} if not k.startswith('__')}})"
-    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+            source = f"globals().update({{k: v for k, v in {names} if not k.startswith('__')}})"
+        parts.append(source)
+    return "\n".join([*parts, "for number in plt.get_fignums(): plt.figure(number).canvas.draw()"])
+
+
+@pytest.mark.parametrize("path", [path for path in LESSONS if path.name != "index.ipynb"], ids=short)
+def test_lesson(path, tmp_path, fresh_process):
+    (tmp_path / "lesson.py").write_text(as_script(path), encoding="utf-8")
+    process = fresh_process("import runpy; runpy.run_path('lesson.py', run_name='__main__')")
+    process.join(600)
+    assert process.exitcode == 0, (tmp_path / "stderr").read_text()[-4000:]
+
+
+def test_the_tour_runs_in_a_kernel(tmp_path):
+    tour = nbformat.read(ROOT / "nbs/index.ipynb", 4)
+    nbclient.NotebookClient(tour, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
 
 def test_each_folder_exports_the_package_of_its_name():

@@ -4,7 +4,6 @@ import json
 import random
 import shlex
 import shutil
-import subprocess
 import sys
 import time
 from contextlib import nullcontext
@@ -46,23 +45,26 @@ def steps_done(folder):
     return pd.read_csv(folder / "log.csv").step.max() if (folder / "log.csv").exists() else -1
 
 
-def test_a_run_killed_ten_times_ends_as_if_left_alone(tmp_path, tiny):
+def test_a_run_killed_ten_times_ends_as_if_left_alone(tmp_path, tiny, fresh_process):
     options = tiny | {"head": "ccg_han", "train_way": 5, "train_query": 2, "jitter": 0.2}
     options |= {"steps": 150, "val_every": 4, "sizes": "16,18", "rotate": True}
-    code = f"import sys, hypfsl; hypfsl.run('train', out=sys.argv[1], **{options!r})"
-    subprocess.run([sys.executable, "-c", code, tmp_path / "alone"], check=True)
+
+    def start(out):
+        return fresh_process(f"import hypfsl; hypfsl.run('train', out={out!r}, **{options!r})")
+
+    start("alone").join()
     moments, killed = random.Random(0), tmp_path / "killed"
     one_round = pd.read_csv(tmp_path / "alone/log.csv").seconds.median()
     for _ in range(10):
-        before = steps_done(killed)
-        with subprocess.Popen([sys.executable, "-c", code, killed]) as process:
-            while steps_done(killed) == before:
-                assert process.poll() is None
-                time.sleep(0.005)
-            time.sleep(moments.uniform(0, one_round))  # somewhere in a step, a validation or a write
-            process.kill()
+        before, process = steps_done(killed), start("killed")
+        while steps_done(killed) == before:
+            assert process.is_alive()
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, one_round))  # somewhere in a step, a validation or a write
+        process.kill()
+        process.join()
         assert not (killed / "training.json").exists()
-    subprocess.run([sys.executable, "-c", code, killed], check=True)
+    start("killed").join()
     assert_same_run(tmp_path / "alone", killed, rtol=0, atol=0)
     assert not list(killed.glob(".*.partial"))
 
