@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .ccg import CurvatureGenerator, LearnedHead, Mlp, Statistic
 from ..geometry.spaces import Euclidean, Geometry, PoincareBall, make_geometry
 from ..geometry.stable import lengths
-from ..protonet.heads import nearness
+from ..protonet.heads import curvatures_for, nearness
 
 # %% ../../nbs/6_curvature/02_ccg_han.ipynb #99077e9f
 def support_weights(space: Geometry, support: Tensor, member: Tensor, n_shot: int, mlp: nn.Module) -> Tensor:
@@ -75,22 +75,23 @@ class _HanWeights(LearnedHead):
         transductive: bool = False,
         m: int | None = None,  # by default the authors': 60 if transductive, else 4 for 1 shot and 11 for 5
         curvature: Literal["class", "task", "fixed"] = "class",  # generated for each class, for each episode, or not
-        c: float = 0.5,  # the fixed curvature, or where the generated one starts
+        c: float | None = None,  # the fixed curvature, or where the generated one starts; by default 0.5
         statistic: Statistic = "bilinear",
         aggregate: bool = True,  # False leaves HAN out: prototypes are plain midpoints
         geometry: str | Geometry = "poincare",
         centre: bool = False,
         mix: Literal["scaled", "convex"] | None = None,  # Eq. 18's, or the release's; None: convex in flat space
         inside: bool = False,  # shrink the features smoothly, so that no point can reach the rim
-        scale: float | None = None,  # with `inside`, where the learned factor on the features starts
+        scale: float | None = None,  # a factor on the features; with `inside` it is learned from there
         generate: Literal["curvature", "temperature", "bias"] = "curvature",  # what CCG's number sets
         rank: int = 64,  # of φ
     ) -> None:
         super().__init__(dim, centre)
         self.n_shot, self.transductive, self.aggregate, self.generate = n_shot, transductive, aggregate, generate
         self.m = m if m is not None else 60 if transductive else min(4 * n_shot, 11)
-        if min(self.m, n_shot, rank) < 1 or not (scale is None or (inside and scale > 0)):
-            raise ValueError("m, n_shot and rank must be at least 1, and a scale must be positive and needs inside")
+        if min(self.m, n_shot, rank) < 1 or not (scale is None or scale > 0):
+            raise ValueError("m, n_shot and rank must be at least 1, and scale must be positive")
+        self.scale, self.c_is_open, c = scale or 1.0, c is None, 0.5 if c is None else c
         self.geometry = make_geometry(geometry, c)
         self.convex = isinstance(self.geometry, Euclidean) if mix is None else mix == "convex"
         self.disturbance = 1.0  # multiplies the curvatures, for the paper's Figure 5
@@ -178,13 +179,15 @@ class CcgHan(_HanWeights):
     def vectors(self, features: Tensor) -> Tensor:
         x = super().vectors(features)
         if self.log_scale is None:
-            return x
+            return x * self.scale
         r = lengths(x)[..., None]
         return (x * (self.longest * (self.log_scale.exp() * r / self.longest).tanh() / r)).to(x.dtype)
 
     def search_space(self, features: Tensor) -> dict[str, list[Any]]:
-        norm = super().vectors(features).norm(dim=-1).mean().item()
-        return {} if self.log_scale is None else {"scale": [float(f"{r / norm:.2g}") for r in (0.5, 1, 2, 4)]}
+        if not (self.c_is_open and isinstance(self.geometry, PoincareBall)):
+            return {}
+        # A generated c is below 1, so only their length can take features from nearly flat to past the rim.
+        return {"scale": [float(f"{(2 * c) ** 0.5:.2g}") for c in curvatures_for(super().vectors(features))]}
 
     def inspect(self, support: Tensor, labels: Tensor, query: Tensor) -> Inspection:
         """Like calling the head, but with the steps on the way."""

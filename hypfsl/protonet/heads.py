@@ -156,7 +156,7 @@ def check_temperature(temperature: float) -> float:
 def curvatures_for(features: Tensor) -> list[float]:
     """Values of c at which a typical one of these features (n, dim) goes from nearly flat to past the rim."""
     norm = features.detach().norm(dim=-1).mean().item() or 1.0
-    return [float(f"{(reach / norm) ** 2:.2g}") for reach in (0.1, 0.3, 1, 2, 3, 4, 8)]
+    return [float(f"{(reach / norm) ** 2:.2g}") for reach in (0.1, 0.3, 1, 2, 4, 8, 30)]
 
 
 class ProtoNet(Head):

@@ -80,7 +80,6 @@ def dimension(config: DimensionConfig) -> Report:
     cells = {f"{dim} {space}": (dim, space) for dim in dims for space in _SPACES}
     head_of = dict(zip(_SPACES, heads, strict=True))
     entries = {name: {"head": head_of[space], "dim": dim + _SPACES[space][1]} for name, (dim, space) in cells.items()}
-    config = config.model_copy(update={"dim": dims[0]})  # for the recipe of a projection
 
     def work(folder: Path) -> Findings:
         results = examine(bank, Exam.of(config), train_all(config, bank, folder, entries))
@@ -102,5 +101,5 @@ def dimension(config: DimensionConfig) -> Report:
             table, verdict, describe(table), {"dimension": figure}, raw_tables(results, config.margin), complete
         )
 
-    record = record_of(config, bank, fill(config, bank, heads) | {"dim": None})
+    record = record_of(config, bank, fill(config, bank, heads))
     return study(config, work, record)

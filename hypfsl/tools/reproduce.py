@@ -45,7 +45,8 @@ def publish_run(name: str, note: str = "") -> None:
         ]
     _merge(report.experiment, name, table)
     _merge("verdicts", name, pd.DataFrame({"verdict": [report.verdict]}))
-    for extra in ("temperature_search", "preference", "disturbance", "radii"):
+    pairs = ["pairs"] if report.experiment == "curvature" else []
+    for extra in ("temperature_search", "preference", "disturbance", "radii", *pairs):
         if (report.folder / f"{extra}.csv").exists():
             _merge(extra, name, pd.read_csv(report.folder / f"{extra}.csv").assign(command=expected))
     if (report.folder / "log.csv").exists():

@@ -95,12 +95,12 @@ def _takes_rotation(head: Head, recipe: Recipe) -> bool:
     return head.train_queries == "balanced" and not head.transductive
 
 
-def _after(trained: Model, frozen: bool, reduced: bool, paper: Recipe) -> Recipe:
+def _after(trained: Model, frozen: bool, paper: Recipe) -> Recipe:
     """The recipe for episodes on a backbone that comes trained."""
     recipe = replace(paper, head_lr=3e-3, schedule="cosine", turns=False, train_query=0, many_shot_way=0)
     if not frozen:
         return replace(recipe, steps=2000, lr=1e-6, train_way=10)
-    recipe = replace(recipe, steps=600, lr=0.0, train_way=0, head_lr=0.01 if reduced else recipe.head_lr)
+    recipe = replace(recipe, steps=600, lr=0.0, train_way=0)
     memorised = trained.blueprint.backbone in RESNETS
     return replace(recipe, crop=0.4) if memorised else replace(recipe, crop=1.0, shift=0.0, jitter=0.0)
 
@@ -167,7 +167,7 @@ def fill(config: Fitting, bank: Bank, heads: Sequence[str] = ()) -> dict[str, An
         bank.trained.blueprint.refuse_leak(bank.data, ["val", "test"], config.backbone)
     if bank.trained and isinstance(config, Episodic):
         paper = chosen_recipe(config.model_copy(update={"recipe": "paper"}))
-        recipe = _after(bank.trained, frozen, _reduced(config, bank) is not None, paper)
+        recipe = _after(bank.trained, frozen, paper)
     if config.optimiser not in (None, recipe.optimiser):
         recipe = replace(recipe, lr=RATES[config.optimiser])
     new_conv4 = config.backbone == "conv4" and not bank.trained
