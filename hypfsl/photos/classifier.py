@@ -23,13 +23,12 @@ from safetensors.numpy import load, save
 from ..core.files import read_json, write_json
 from ..data.images import Source, UnreadableImage, levels_of
 from ..data.sets import find_duplicates
-from .features import Encoder, find_features
+from .features import FORMAT, Encoder, find_features
 from .inputs import as_sources, as_text, read_labelled
-from .probabilities import Array, fit_sharpness, leave_one_out, log_softmax, membership
+from .probabilities import Array, decide, fit_limit, fit_sharpness, leave_one_out, membership
 
 # %% ../../nbs/9_photos/04_classifier.ipynb #b6037f33
 DEFAULT_MODEL = "timm/vit_small_patch14_dinov2.lvd142m"
-_FORMAT = 1
 
 
 def _names(images: Sequence[Source]) -> list[str]:
@@ -49,6 +48,7 @@ class FewShotClassifier:
 
     classes_: Array  # sorted; the columns of `predict_proba`
     sharpness_: float  # multiplies the scores before the softmax
+    limit_: float | None  # a photo whose best score is lower is unfamiliar; None if that cannot be told
     notes_: list[str]  # what `fit` has to report about the labelled images
 
     def __init__(
@@ -95,7 +95,8 @@ class FewShotClassifier:
         rows = sorted({pair: row for row, pair in reversed(list(enumerate(zip(keys, labels, strict=True))))}.values())
         copies = [f"counted {len(keys) - len(rows)} copies of labelled images once"] if len(rows) < len(keys) else []
         self._remember(encoder, features[rows], [files[row] for row in rows], [labels[row] for row in rows])
-        self.sharpness_ = fit_sharpness(encoder.score, self._features, self._labels)
+        labelled = encoder.scoring(self._features, self._labels), self._features, self._labels
+        self.sharpness_, self.limit_ = fit_sharpness(*labelled), fit_limit(*labelled) if encoder.format > 1 else None
         self.notes_ = [*notes, *copies, *find_duplicates(zip(keys, map(str, labels), files, strict=True))]
         for note in self.notes_:
             logging.getLogger("hypfsl").warning(note)
@@ -118,46 +119,50 @@ class FewShotClassifier:
         if not hasattr(self, "classes_"):
             raise ValueError("this classifier has no classes yet; call fit first")
 
-    def _table(self, files: list[str], chunks: Iterator[Array]) -> pd.DataFrame:
-        """The two likeliest classes of each file, from probabilities that come in chunks."""
-        tops = [(order := np.argsort(-p, kind="stable")[:, :2].copy(), np.take_along_axis(p, order, 1)) for p in chunks]
-        best, probability = map(np.concatenate, zip(*tops, strict=True))
-        names = pd.Series(self.classes_.tolist())
-        first, second = (names.reindex(column).to_numpy() for column in np.where(np.isnan(probability), -1, best).T)
-        columns = {"label": first, "probability": probability[:, 0], "runner_up": second}
-        return pd.DataFrame({"file": files, **columns, "runner_up_probability": probability[:, 1]})
+    def _table(self, files: list[str], scores: Array, limit: float | None) -> pd.DataFrame:
+        """The two likeliest classes of each file. A row of NaN scores gives an empty row."""
+        probabilities, unfamiliar = decide(scores, self.sharpness_, limit)
+        best, missing = np.argsort(-scores, kind="stable")[:, :2], np.isnan(scores[:, 0])
+        names, top = pd.Series(self.classes_.tolist()), np.take_along_axis(probabilities, best, 1)
+        first, second = (names.reindex(column).to_numpy() for column in np.where(missing[:, None], -1, best).T)
+        columns = {"label": first, "probability": top[:, 0], "runner_up": second, "runner_up_probability": top[:, 1]}
+        told = pd.Series(unfamiliar, dtype="boolean").mask(missing | (limit is None))
+        return pd.DataFrame({"file": files, **columns, "unfamiliar": told})
 
-    def _probabilities(self, sources: Sequence[Source], keep_labels: bool) -> tuple[Iterator[Array], dict[int, str]]:
-        self._require_fit()
-        features, problems = find_features(self._encoder, sources)
+    def _scores(self, features: Array, problems: dict[int, str]) -> Iterator[Array]:
+        """Scores for a thousand images at a time, with NaN for those that could not be read."""
         member = membership(self._labels)
-        known = dict(zip(map(np.ndarray.tobytes, self._features), self._labels, strict=True)) if keep_labels else {}
-
-        def chunk(start: int) -> Array:
-            rows = np.arange(start, min(start + 1000, len(sources)))
-            result, good = np.full((len(rows), len(member)), np.nan), rows[~np.isin(rows, list(problems))]
-            if len(good):
-                scores = self._encoder.score(self._features, member, features[good])
-                result[good - start] = np.exp(log_softmax(self.sharpness_ * scores))
-            for row in good:
-                if (label := known.get(features[row].tobytes())) is not None:
-                    result[row - start] = np.where(np.arange(len(member)) == label, 1, np.nan)  # it has no runner-up
-            return result
-
-        return map(chunk, range(0, max(len(sources), 1), 1000)), problems
+        score = self._encoder.scoring(self._features, self._labels)(self._features, member)
+        for rows in np.array_split(np.arange(len(features)), len(features) // 1000 + 1):
+            scores, good = np.full((len(rows), len(member)), np.nan), ~np.isin(rows, list(problems))
+            if good.any():
+                scores[good] = score(self._features, member, features[rows[good]])
+            yield scores
 
     def predict(self, images: Any, keep_labels: bool = True) -> pd.DataFrame:
-        """A row for each image: file, label, probability, the runner-up, and `error` if it is unreadable.
+        """A row for each image: file, label, probability, the runner-up, `error` if it is unreadable, and `unfamiliar`.
 
         A labelled image, or a copy of one, keeps its label, with a probability of 1 and no runner-up.
         """
+        self._require_fit()
         sources = as_sources(images)
-        chunks, problems = self._probabilities(sources, keep_labels)
-        return self._table(_names(sources), chunks).assign(error=[problems.get(row, "") for row in range(len(sources))])
+        features, problems = find_features(self._encoder, sources)
+        parts = [self._table([""] * len(scores), scores, self.limit_) for scores in self._scores(features, problems)]
+        table = pd.concat(parts, ignore_index=True).assign(file=_names(sources))
+        table.insert(5, "error", [problems.get(row, "") for row in range(len(sources))])
+        known = dict(zip(map(np.ndarray.tobytes, self._features), self._labels, strict=True)) if keep_labels else {}
+        if rows := [row for row, feature in enumerate(features) if feature.tobytes() in known]:
+            table.loc[rows, "label"] = self.classes_[[known[features[row].tobytes()] for row in rows]].tolist()
+            table.loc[rows, "probability"], table.loc[rows, "unfamiliar"] = 1.0, False
+            for column in ("runner_up", "runner_up_probability"):
+                table[column] = table[column].mask(table.index.isin(rows))
+        return table
 
     def predict_proba(self, images: Any) -> Array:  # (n, n_way)
         """The probability of each of `classes_`; a row of NaN for an unreadable image."""
-        return np.concatenate(list(self._probabilities(as_sources(images), keep_labels=False)[0]))
+        self._require_fit()
+        chunks = self._scores(*find_features(self._encoder, as_sources(images)))
+        return np.concatenate([decide(scores, self.sharpness_, self.limit_)[0] for scores in chunks])
 
     def score(self, images: Any, labels: Any = None) -> float:
         """The share of labelled images, given as to `fit`, that are named correctly."""
@@ -168,10 +173,10 @@ class FewShotClassifier:
     def leave_one_out_(self) -> pd.DataFrame:
         """What each labelled image is taken for when left out, beside what it is `filed_as`."""
         self._require_fit()
-        scores = leave_one_out(self._encoder.score, self._features, self._labels)
-        table = self._table(self._files, iter([np.exp(log_softmax(self.sharpness_ * scores))]))
+        scores = leave_one_out(self._encoder.scoring(self._features, self._labels), self._features, self._labels)
+        table = self._table(self._files, scores, None)
         table.insert(1, "filed_as", self.classes_[self._labels].tolist())
-        return table.dropna().iloc[:, :4]
+        return table.iloc[:, :4].dropna()
 
     @property
     def misfiled_(self) -> pd.DataFrame:
@@ -195,9 +200,10 @@ class FewShotClassifier:
             if Encoder(whole).fingerprint != self._encoder.fingerprint:
                 raise ValueError(f"the model {self._encoder.name} has changed since fit; fit again")
             about = {
-                "format": _FORMAT,
+                "format": self._encoder.format,
                 "model": self._encoder.fingerprint,
                 "sharpness": self.sharpness_,
+                "limit": self.limit_,
                 "checksum": hashlib.sha256(self._features.tobytes()).hexdigest(),
                 "levels": self._encoder.levels,
                 "files": self._files,
@@ -215,12 +221,12 @@ class FewShotClassifier:
             raise FileNotFoundError(f"{folder} has no classifier.json; give a folder that FewShotClassifier.save wrote")
         about, self = read_json(folder / "classifier.json"), cls(folder / "model", device)
         try:
-            if about["format"] != _FORMAT:
+            if about["format"] not in range(1, FORMAT + 1):
                 raise ValueError(
-                    f"{folder} has format {about['format']}, and this hypfsl reads {_FORMAT}; upgrade hypfsl"
+                    f"{folder} has format {about['format']}, and this hypfsl reads up to {FORMAT}; upgrade hypfsl"
                 )
             encoder, features = (
-                Encoder(folder / "model", device),
+                Encoder(folder / "model", device, about["format"]),
                 load((folder / "features.safetensors").read_bytes())["features"],
             )
             # The first files had no checksum, and took the white of whole numbers to be 65,535.
@@ -233,6 +239,7 @@ class FewShotClassifier:
                 raise ValueError(f"the model or the features of {folder} are not the ones that were saved; fit again")
             self._remember(encoder, features, about["files"], about["labels"])
             self.sharpness_, self.notes_ = float(about["sharpness"]), []
+            self.limit_ = None if about.get("limit") is None else float(about["limit"])
         except (KeyError, TypeError, SafetensorError) as error:
             raise ValueError(f"{folder} is damaged: {error!r}") from None
         return self

@@ -65,7 +65,10 @@ def self_check(classifier: FewShotClassifier) -> str:
 def _tally(table: pd.DataFrame) -> str:
     unread = f"; {n} could not be read (see the column `error`)" if (n := table.label.isna().sum()) else ""
     sure = (table.probability >= 0.9).sum()
-    return f"Named {table.label.count()} image(s), {sure} with a probability of 0.9 or more{unread}."
+    odd = f"{table.unfamiliar.sum()} look like none of the classes (see the column `unfamiliar`)."
+    if table.unfamiliar[table.label.notna()].isna().any():
+        odd = "It cannot tell whether an image is of none of the classes: that takes a new fit, on several of each."
+    return f"Named {table.label.count()} image(s), {sure} with a probability of 0.9 or more{unread}. {odd}"
 
 # %% ../../nbs/9_photos/06_predict.ipynb #9a50a95c
 def _check_folders(labelled: str, unlabelled: str) -> None:
@@ -119,6 +122,7 @@ def predict_command(
     also: Sequence[str] = (),
     save: str | None = None,
     label_column: str | None = None,
+    imports: Sequence[str] = (),
 ) -> None:
     """What `hypfsl predict` does. It tunes the whole process, so a longer program should use the classifier."""
     # torch and timm bring so many objects that searching them, on import and at exit, takes over a second.
@@ -130,6 +134,10 @@ def predict_command(
     if save and Path(save).expanduser().exists() and any(Path(save).expanduser().iterdir()):
         raise FileExistsError(f"{save} is not empty; choose a new folder for --save")
     _check_folders(labelled, unlabelled)
+    for name in imports:
+        from hypfsl.training.registry import import_named
+
+        import_named(name)
     # An earlier run's sheet may lie among the photos.
     images = [
         file for file in as_sources(unlabelled) if not (picture and Path(str(file)).resolve() == picture.resolve())
@@ -151,7 +159,8 @@ def predict_command(
             # Excel reads UTF-8 only after a byte order mark.
             write_table(csv_file, written, "utf-8" if written.to_csv().isascii() else "utf-8-sig")
         else:
-            print(_as_text(table if table.error.any() else table.drop(columns="error")))
+            empty = [column for column in ("error", "unfamiliar") if not table[column].any()]
+            print(_as_text(table.drop(columns=empty)))
         if picture:
             contact_sheet(table, images).save(
                 content := io.BytesIO(), "PNG" if picture.suffix.lower() == ".png" else "JPEG"
@@ -171,8 +180,10 @@ class PredictConfig(Parameters):
 
 def _demonstration(config: PredictConfig, folder: Path) -> dict[str, str]:
     """Write five images of five classes to `labelled` and twelve more to `unlabelled`; return the true names."""
-    from hypfsl.data.load import load_dataset
+    from hypfsl.data.load import is_ready, load_dataset
 
+    if is_ready(config.dataset):
+        raise ValueError(f"{config.dataset} holds features, and predict names images; use compare or evaluate")
     test, rng = load_dataset(config.dataset, config.data_root).splits["test"], np.random.default_rng(config.seed)
     truth: dict[str, str] = {}
     for label in rng.permutation(len(test.classes))[:5]:

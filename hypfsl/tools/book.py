@@ -68,6 +68,9 @@ _LONGER = {
     "episodes": 5000,
     "val_every": 250,
 }  # the release's 10,000 episodes
+_BIRDS = {"dataset": "cub", "per_class": 26, "episodes": 500}
+_FIFTY = _BIRDS | {"n_way": 50, "shots": [1, 1, 2, 5, 20], "uneven": True, "episodes": 20}
+_SCENES = {"dataset": "cub", "per_class": 9, "n_way": 10, "shots": [5], "episodes": 300}
 _SHORT = _CUB | {"dim": 128, "episodes": 2000}
 _SMALL = _SHORT | _PAPER | {"pad": False, "sizes": [24, 32, 32, 48, 64], "crop": 0.3, "jitter": 0.1}
 _ROTATED = {"train_way": 12, "train_shot": 3, "train_query": 1, "rotate": True}
@@ -99,12 +102,19 @@ PLAN: _Plan = {
     "cub-dimension": ("dimension", _ON_CUB),
     "cifar_fs-dimension": ("dimension", _on("cifar_fs", "cifar_fs-pretrain-256")),
     "cub-dinov2-dimension": ("dimension", {"dataset": "cub", "backbone": _DINO, "image_size": 112}),
-    "cub-calibration": ("calibration", {"dataset": "cub"}),
-    "cub-calibration-ten": ("calibration", {"dataset": "cub", "shots": 5, "episodes": 10}),
-    "cub-calibration-resnet18": ("calibration", {"dataset": "cub", "model": "timm/resnet18.a1_in1k"}),
-    "miniimagenet-calibration": ("calibration", {"dataset": "miniimagenet", "per_class": 40}),
-    "cifar_fs-calibration": ("calibration", {"dataset": "cifar_fs", "per_class": 40}),
-    "cpu-speed": ("speed", {"device": "cpu", "tasks": "distance,evaluation,loading,resnets,start,whole_run,predict"}),
+    "cub-calibration": ("calibration", _BIRDS),
+    "cub-calibration-resnet18": ("calibration", _BIRDS | {"model": "timm/resnet18.a1_in1k"}),
+    "cub-calibration-ten": ("calibration", _BIRDS | {"n_way": 10, "shots": [5], "episodes": 300}),
+    "cub-calibration-fifty": ("calibration", _FIFTY),
+    "cub-calibration-fifty-format1": ("calibration", _FIFTY | {"format": 1}),
+    "cub-calibration-centre": ("calibration", _SCENES | {"place": "centre"}),
+    "cub-calibration-edge": ("calibration", _SCENES | {"place": "edge"}),
+    "cub-calibration-centre-format1": ("calibration", _SCENES | {"place": "centre", "format": 1}),
+    "miniimagenet-calibration": ("calibration", {"dataset": "miniimagenet", "per_class": 25, "episodes": 500}),
+    "cifar_fs-calibration": ("calibration", {"dataset": "cifar_fs", "per_class": 25, "episodes": 500}),
+    "cpu-speed": ("speed", {"device": "cpu", "tasks": "distance,evaluation,loading,resnets,start,whole_run"}),
+    "cpu-predict-speed": ("speed", {"device": "cpu", "tasks": "predict", "scales": [1]}),
+    "cpu-features-speed": ("speed", {"device": "cpu", "tasks": "features"}),
     "cpu-training-speed": ("speed", {"device": "cpu", "tasks": "training", "runs": _TIMED}),
     **_table("miniimagenet"),
     **_pretrained_gao("miniimagenet", "conv4", dim=256),

@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--save", metavar="FOLDER", help="store the classifier here")
     add("--sheet", metavar="FILE.png", help="also draw a contact sheet")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--imports", action="append", default=[], metavar="MODULE:NAME", help="your own code, if the model needs it")
     add("--overwrite", action="store_true", help="replace these files if they exist")
 
     add = commands.add_parser(
@@ -75,6 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", dest="list_runs", action="store_true", help="show the runs and their commands, and stop")
     add("--publish", action="store_true", help="copy finished runs to outputs/results and rewrite the results page")
     add("--note", default="", help="with --publish, a remark for the rows, such as which copy of the data was used")
+
+    add = commands.add_parser("table", help="gather runs into one table").add_argument
+    add("runs", nargs="+", metavar="RUN", help="run folders")
+    add("--format", choices=["markdown", "latex", "csv"], default="markdown")
+
+    add = commands.add_parser("check", help="check that training works on a GPU, and time it").add_argument
+    add("--device", default="cuda", help="cuda, cuda:N or cpu")
+    add("--quick", action="store_true", help="leave out compiling and timing")
     return parser
 
 
@@ -93,6 +102,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 from hypfsl.tools.reproduce import reproduce
 
                 reproduce(**options)
+            case "table":
+                from hypfsl.tools.table import table_text
+
+                print(table_text(**options))
+            case "check":
+                from hypfsl.tools.check import check
+
+                check(**options)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, FloatingPointError) as error:

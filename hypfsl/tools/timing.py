@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     """What a job took."""
 
     ms: float
-    mb: float  # peak memory: the GPU's, or else what the job adds to the process; NaN off Linux
+    mb: float  # peak memory: what the job reserves on the GPU, or adds to the process; NaN off Linux
 
 
 def _memory(field: str) -> float:
@@ -42,10 +42,11 @@ def call(job: Callable[[], object], device: torch.device) -> Cost:
         cuda, linux = device.type == "cuda", sys.platform == "linux"
     if cuda:
         torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     elif linux:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = torch.cuda.memory_allocated(device) / 2**20 if cuda else _memory("VmRSS") if linux else math.nan
+    before = torch.cuda.memory_reserved(device) / 2**20 if cuda else _memory("VmRSS") if linux else math.nan
     began = time.perf_counter()
     job()
     if cuda:
@@ -53,7 +54,7 @@ def call(job: Callable[[], object], device: torch.device) -> Cost:
     ms = 1000 * (time.perf_counter() - began)
     return Cost(
         ms,
-        (torch.cuda.max_memory_allocated(device) / 2**20 if cuda else _memory("VmHWM") if linux else math.nan) - before,
+        (torch.cuda.max_memory_reserved(device) / 2**20 if cuda else _memory("VmHWM") if linux else math.nan) - before,
     )
 
 
@@ -99,7 +100,8 @@ class Case:
         ours, theirs = (median(cost.ms for cost in side) / n for side, n in zip(sides, self.per, strict=True))
         row = {"task": self.task, "size": self.size, "interface": self.interface, "baseline": self.baseline}
         row["precision"] = self.precision
-        peaks = [max(cost.mb for cost in side) for side in sides]
+        # A replayed graph takes its memory during the warm-up, and keeps it out of the allocator's sight.
+        peaks = [max(cost.mb for cost in side) for side in zip(first, *later, strict=True)]
         costs = {
             "ours_ms": ours,
             "baseline_ms": theirs,

@@ -19,6 +19,7 @@ import hypfsl
 from hypfsl import FewShotClassifier
 from hypfsl.backbones.hub import model_folder
 from hypfsl.photos.classifier import DEFAULT_MODEL
+from hypfsl.photos.features import find_features
 from hypfsl.photos.inputs import read_labelled
 from hypfsl.photos.predict import predict_command
 from hypfsl.training.model import Blueprint, Model
@@ -62,7 +63,43 @@ def test_classifier_saved_in_format_1_still_opens():
     assert found.label.tolist() == expected.label.tolist()
     ratio = found.runner_up_probability / expected.runner_up_probability
     assert ratio.between(0.5, 2).all()  # they span seven orders of magnitude, and only some machines use bf16
-    assert len(classifier.leave_one_out_) == 15
+    assert len(classifier.leave_one_out_) == 15 and found.unfamiliar.isna().all()
+
+
+def test_classifier_saved_in_format_2_still_opens():
+    expected = pd.read_csv(FIXTURES / "classifier-v2-expected.csv", dtype={"label": str})
+    queries = [FIXTURES / "classifier-v1-queries" / name for name in expected.file]
+    found = FewShotClassifier.load(FIXTURES / "classifier-v2").predict(queries)
+    assert found.label.tolist() == expected.label.tolist() and found.unfamiliar.tolist() == expected.unfamiliar.tolist()
+    np.testing.assert_allclose(found.probability, expected.probability, atol=0.08)  # only some machines use bf16
+
+
+def test_a_subject_at_the_edge_is_seen_and_a_classifier_of_format_1_keeps_its_crop():
+    save_timm("tiny")
+    FewShotClassifier("tiny").fit("known").save("saved")
+    wide = [Image.new("RGB", (160, 90), "grey") for _ in range(2)]
+    wide[1].paste(patch(COLOURS["007"], 0), (0, 30))
+    assert not np.array_equal(*find_features(FewShotClassifier.load("saved")._encoder, wide)[0])
+    record = Path("saved/classifier.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 1}))
+    FewShotClassifier.load("saved").add(["new/0.png"], ["007"]).save("again")
+    assert np.array_equal(*find_features(FewShotClassifier.load("again")._encoder, wide)[0])
+
+
+def test_a_photo_of_something_else_is_marked_and_gets_no_confident_name(capsys):
+    rng = np.random.default_rng(0)
+    for name, colour in COLOURS.items():
+        for n in range(8):
+            patch(np.add(colour, rng.integers(0, 40, 3)), 0).save(f"known/{name}/more {n}.png")
+    Image.fromarray(rng.integers(0, 2, (16, 16), np.uint8) * 255).save("new/other.png")
+    predict_command("known", "new", "run", out="names.csv", sheet="sheet.png")
+    table = pd.read_csv("names.csv", keep_default_na=False)
+    assert table.unfamiliar.tolist() == [False] * 3 + [True] and table.probability[3] < 0.9
+    assert "1 look like none of the classes" in capsys.readouterr().err
+    for file in Path("known").glob("*/[!0]*"):
+        file.unlink()
+    predict_command("known", "new", "run")
+    assert "cannot tell" in capsys.readouterr().err
 
 
 def test_every_kind_of_input_gives_the_same_probabilities():
@@ -129,7 +166,7 @@ def test_retrained_model_does_not_meet_old_features():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "upgrade hypfsl"),
+        ({"format": 3}, "upgrade hypfsl"),
         ({"model": "0"}, "not the ones that were saved"),
         ({"labels": 1}, "damaged"),
         ({"checksum": "0"}, "not the ones"),
@@ -303,4 +340,4 @@ def test_default_model():
     except OSError as error:
         pytest.skip(f"needs the Hugging Face hub: {error}")
     classifier = FewShotClassifier().fit("known")
-    assert classifier.predict("new").label.tolist() == list(COLOURS) and classifier._encoder.resize.size == 224
+    assert classifier.predict("new").label.tolist() == list(COLOURS) and classifier._encoder.resize.patch == 14

@@ -218,3 +218,15 @@ def test_a_cut_cache_is_decoded_again_and_a_whole_one_needs_no_lock(tmp_path, mo
     assert hypfsl.load_dataset(tmp_path / "data").splits["test"].images.equal(before)
     monkeypatch.setattr("hypfsl.data.sets.FileLock", None)
     assert hypfsl.load_dataset(tmp_path / "data").splits["test"].images.equal(before)
+
+
+def test_a_large_profile_or_a_lost_end_marker_spoils_no_pixel(tmp_path):
+    Image.fromarray(COLOUR).save(tmp_path / "a.png", icc_profile=bytes(1_500_000))
+    assert_shows(tmp_path / "a.png", COLOUR)
+    Image.fromarray(COLOUR).save(file := tmp_path / "a.jpg", quality=95)
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-2])
+    assert_shows(file, COLOUR, 4)
+    file.write_bytes(whole[:-60])
+    with pytest.raises(UnreadableImage, match="truncated"):
+        read_image(file, Resize(64))

@@ -257,6 +257,23 @@ def test_data_root_may_be_the_benchmarks_own_folder(root):
     assert_holds(load_dataset("cub", root / "cub"), rows)
 
 
+def test_cub_as_learn2learn_leaves_it(root):
+    official_cub(root / "scratch", rows := sample("cub"))
+    (root / "cubirds200").mkdir()
+    next((root / "scratch").rglob("images.txt")).parent.rename(root / "cubirds200/CUB_200_2011")
+    assert_holds(load_dataset("cub", root), rows)
+
+
+def test_torchmetas_files_do_not_block_a_download(root, monkeypatch):
+    def download(url, *_):
+        raise OSError(f"could not download {url}")
+
+    put(root / "cifar100/data.hdf5", "not for us")
+    monkeypatch.setattr("hypfsl.data.load.download", download)
+    with pytest.raises(FileNotFoundError, match="could not download"):
+        load_dataset("cifar_fs", root)
+
+
 def test_rival_split_gives_way_to_the_standard_one(root):
     rows, swap = sample("cub"), {"train": "test", "val": "val", "test": "train"}
     folders("cub/{split}")(root, [(swap[split], *rest) for split, *rest in rows])
@@ -340,7 +357,7 @@ def test_class_in_two_splits_and_too_few_classes_are_refused(root):
         put(root / split / "cat/a.png", np.zeros((9, 9), np.uint8))
     with pytest.raises(ValueError, match="'cat' is in two splits"):
         load_dataset(root)
-    with pytest.raises(ValueError, match="has 1 class folder"):
+    with pytest.raises(ValueError, match="has 1 class.*hypfsl predict"):
         load_dataset(root / "train")
 
 
