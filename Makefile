@@ -46,17 +46,22 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The root is the clone's, since pages link to outputs/. Autosave is off, so that reading a lesson changes no file.
 lab: install
-	$(BIN)/jupyter lab nbs/index.ipynb
+	mkdir -p .venv/share/jupyter/lab/settings
+	cp .lab.json .venv/share/jupyter/lab/settings/overrides.json
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/nbs/index.ipynb
 
-# jupytext goes first, or an edit of a twin would be lost.
+SYNC_TWINS = $(BIN)/python -c 'import sys, hypfsl.tools.twins as t; t.sync(sys.argv[1:])' $(TWINS)
+
 sync: install
-	@$(BIN)/jupytext --quiet --sync $(TWINS)
+	@$(SYNC_TWINS)
 	@$(BIN)/ruff check --quiet --select I --fix $(NOTEBOOKS)
 	@$(BIN)/ruff format --quiet $(NOTEBOOKS)
 	@$(BIN)/nbdev-clean --fname nbs
-	@$(BIN)/jupytext --quiet --sync $(TWINS)
+	@$(SYNC_TWINS)
 	@$(BIN)/nbdev-export
+	@$(BIN)/python -c 'import hypfsl.tools.reference as r; r.REFERENCE.write_text(r.reference_page(), encoding="utf-8")'
 
 # Run the lessons in place, so that the committed notebooks show their figures.
 figures: sync

@@ -69,7 +69,7 @@ def _names(file: Path, key: str, values: Any, n: int) -> list[str]:
         raise ValueError(f"{file}: row {blank[0]} of `{key}` is {names[blank[0]]!r}; fill it in or drop the row")
     return names
 
-
+# %% ../../nbs/2_data/10_embeddings.ipynb #972777be
 class Embeddings(NamedTuple):
     """Features (n, dim), and for each row its class, and perhaps its split and its class's parent."""
 

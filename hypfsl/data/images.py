@@ -183,7 +183,7 @@ def _is_tiff(file: str | Path) -> bool:
     with Path(file).open("rb") as stream:
         return stream.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-
+# %% ../../nbs/2_data/01_images.ipynb #045fe1f3
 def _extremes(source: Source) -> tuple[str, float, float] | None:
     if not isinstance(source, str | Path) or str(source).lower().endswith((".jpg", ".jpeg")):
         return None
@@ -235,7 +235,7 @@ def _mended(file: str | Path, error: Exception) -> Pixels | None:
                 return np.frombuffer(ends[0], np.uint8)
     return None
 
-
+# %% ../../nbs/2_data/01_images.ipynb #75b53492
 def read_image(source: Source, resize: Resize) -> Pixels:  # (size, size, channels)
     """The pixels that a viewer shows, resized; `UnreadableImage` if there are none."""
     shape = resize.size, resize.size, resize.channels

@@ -56,7 +56,7 @@ class Benchmark:
             return _shipped("cifar100_parents")
         return {name: name.partition("/")[0] for name in self.split_of if "/" in name}
 
-
+# %% ../../nbs/2_data/05_layouts.ipynb #928263b6
 _S = "(train|val|test)"
 _OMNIGLOT = "https://github.com/brendenlake/omniglot/raw/master/python"
 _CIFAR = {"https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"}
@@ -252,7 +252,7 @@ def _packs(files: Sequence[str], benchmark: Benchmark, scratch: Path) -> Iterato
     for split, file in by_split.items():
         yield from _read_pack(file, split, files, benchmark, scratch)
 
-
+# %% ../../nbs/2_data/05_layouts.ipynb #afdfba69
 def read_layout(files: Sequence[str], benchmark: Benchmark, scratch: Path) -> list[Row]:
     """The rows of the first layout that `files` are in; none if there is no such layout."""
     for reader in (_official_cub, _official_cifar, _packs, _csv_lists, _class_folders):

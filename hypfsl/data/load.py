@@ -111,7 +111,7 @@ def _load_features(name: str, found: Embeddings, division: Division) -> ImageDat
     rows: list[Any] = list(zip(splits, found.labels, range(len(splits)), strict=True))
     return ready_data(name, found, *_divide(rows, division, name))
 
-
+# %% ../../nbs/2_data/06_load.ipynb #eb25a280
 def _read_folder(folder: Path, division: Division) -> tuple[Listing, list[str]]:
     top, notes = class_folders(folder)
     nested = {name: class_folders(folder / name) for name in top if split_named(name)}

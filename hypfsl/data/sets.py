@@ -128,7 +128,7 @@ def describe(listing: Listing, hashes: list[list[bytes]]) -> dict[str, Any]:
     about = {"counts": counts, "fingerprint": digest(counts, contents), "notes": find_duplicates(chain(*images))}
     return about | {"marks": marks, "copies": _copies([split for split, _ in places], hashes)}
 
-
+# %% ../../nbs/2_data/02_sets.ipynb #bf01cf34
 def assemble(name: str, rows: "Tensor", resize: Resize, about: Mapping[str, Any]) -> ImageData:
     """A data set from all its rows, in order, and their description."""
     import torch

@@ -18,6 +18,20 @@ from ..data.episodes import Queries
 from ..geometry.spaces import Geometry, Lorentz, PoincareBall
 
 # %% ../../nbs/4_protonet/01_protonet.ipynb #db140b5d
+def _count_classes(head: "Head", support: Tensor, labels: Tensor, query: Tensor) -> int:
+    shapes, dim = ([*support.shape], [*labels.shape], [*query.shape]), len(head.origin)
+    if query.ndim < 2 or shapes[0][-2:] != [*shapes[1][-1:], dim] or shapes[2][-1] != dim:
+        needed = f"(..., n_support, {dim}), (..., n_support), (..., n_query, {dim})"
+        raise ValueError(f"support, labels and query must be shaped {needed}, got {shapes}")
+    if labels.is_floating_point() or not labels.numel() or labels.min() < 0 or labels.max() >= labels.shape[-1]:
+        raise ValueError("labels must be integers from 0 to n_way - 1; renumber them with torch.unique")
+    shots = nn.functional.one_hot(labels.long()).sum(-2)
+    if not shots.all():
+        raise ValueError(f"class {int(shots.argmin()) % shots.shape[-1]} has no support; number the classes from 0")
+    head.check(shots.shape[-1], shots.unique().tolist(), query.shape[-2])
+    return shots.shape[-1]
+
+
 class Reduction(nn.Linear):
     """A learned linear map from a frozen backbone's features to fewer."""
 
@@ -120,24 +134,11 @@ class Head(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments of `score`."""
         if n_way is None:
-            n_way = self._count_classes(support, labels, query)
+            n_way = _count_classes(self, support, labels, query)
         support, query = self.vectors(support), self.vectors(query)
         member = labels[..., None, :] == torch.arange(n_way, device=labels.device)[:, None]
         batch = torch.broadcast_shapes(support.shape[:-2], labels.shape[:-1], query.shape[:-2])
         return support.expand(*batch, -1, -1), member.double().expand(*batch, -1, -1), query.expand(*batch, -1, -1)
-
-    def _count_classes(self, support: Tensor, labels: Tensor, query: Tensor) -> int:
-        shapes, dim = ([*support.shape], [*labels.shape], [*query.shape]), len(self.origin)
-        if query.ndim < 2 or shapes[0][-2:] != [*shapes[1][-1:], dim] or shapes[2][-1] != dim:
-            needed = f"(..., n_support, {dim}), (..., n_support), (..., n_query, {dim})"
-            raise ValueError(f"support, labels and query must be shaped {needed}, got {shapes}")
-        if labels.is_floating_point() or not labels.numel() or labels.min() < 0 or labels.max() >= labels.shape[-1]:
-            raise ValueError("labels must be integers from 0 to n_way - 1; renumber them with torch.unique")
-        shots = nn.functional.one_hot(labels.long()).sum(-2)
-        if not shots.all():
-            raise ValueError(f"class {int(shots.argmin()) % shots.shape[-1]} has no support; number the classes from 0")
-        self.check(shots.shape[-1], shots.unique().tolist(), query.shape[-2])
-        return shots.shape[-1]
 
 # %% ../../nbs/4_protonet/01_protonet.ipynb #30df58a1
 def nearness(geometry: Geometry, query: Tensor, prototypes: Tensor) -> Tensor:  # features, coordinates

@@ -74,7 +74,7 @@ def diagnose_head(head: Head, features: Tensor, sampler: Sampler) -> Diagnosis |
     ball = ball_of(head, features, sampler)
     return _measure(head.vectors(features).detach(), ball, sampler) if ball else None
 
-
+# %% ../../nbs/5_sphere_vs_ball/06_diagnostic.ipynb #c62599fd
 def _measure(features: Tensor, ball: PoincareBall, sampler: Sampler) -> Diagnosis:
     radii, rim, at_rim = radii_in(ball, features)
     # δ takes cubic time, so we average it over four samples of 200 points.

@@ -17,7 +17,8 @@ _Plan = dict[str, tuple[str, dict[str, Any]]]
 
 
 _CONTROLS = ["curvature=fixed", "geometry=sphere", "geometry=euclidean", "inside=True", "mix=convex"]
-_TRIAL = ["ccg_han", *(f"ccg_han({options})" for options in [*_CONTROLS, "geometry=sphere, mix=convex"])]
+_CONVEX = ["geometry=sphere, mix=convex", "inside=True, mix=convex"]
+_TRIAL = ["ccg_han", *(f"ccg_han({options})" for options in [*_CONTROLS, *_CONVEX])]
 _GENERATED = [
     "",
     "curvature=task",

@@ -18,7 +18,8 @@ from ..studies.reports import Report, is_finished
 from .batch import run_notebook
 from .book import PLAN, RESULTS, RUNS, command_of
 from .catalogue import find
-from .page import PAGE, page_figures, results_page
+from .page import PAGE, pages
+from .pictures import page_figures
 from ..training.parameters import CIRCUMSTANCES
 
 # %% ../../nbs/tools/09_reproduce.ipynb #49524a16
@@ -45,8 +46,7 @@ def publish_run(name: str, note: str = "") -> None:
         ]
     _merge(report.experiment, name, table)
     _merge("verdicts", name, pd.DataFrame({"verdict": [report.verdict]}))
-    pairs = ["pairs"] if report.experiment == "curvature" else []
-    for extra in ("temperature_search", "preference", "disturbance", "radii", *pairs):
+    for extra in ("temperature_search", "preference", "disturbance", "radii"):
         if (report.folder / f"{extra}.csv").exists():
             _merge(extra, name, pd.read_csv(report.folder / f"{extra}.csv").assign(command=expected))
     if (report.folder / "log.csv").exists():
@@ -84,10 +84,11 @@ def _publish(names: list[str], note: str) -> None:
             print(f"published {name}")
     for file, figure in page_figures(RESULTS).items():
         figure.savefig(RESULTS / file)
-    page = results_page(RESULTS)
-    write_atomically(PAGE, page)
+    written = pages(RESULTS)
+    for path, text in written.items():
+        write_atomically(path, text)
     for picture in RESULTS.glob("*.*.png"):  # a run's figure is kept only if the page shows it
-        if picture.name.partition(".")[0] in names and picture.name not in page:
+        if picture.name not in written[PAGE]:
             picture.unlink()
 
 

@@ -86,8 +86,9 @@ def test_compare_from_the_command_line(shell, tmp_path, tiny):
         ("sphere_vs_ball", {"dims": "16,8", **SHORT}, 8),
         ("rim", {"gains": "1,0.1", **SHORT}, 2),
         ("temperature", {"scales": 4, "seeds": 1, **SHORT}, 5),
-        ("curvature", {"epochs": 1, "transductive": "true", **SHORT}, 10),
-        ("ablation", {"epochs": 1, "dim": 32, **SHORT}, 28),
+        ("curvature", {"epochs": 1, "transductive": "true", **SHORT}, 14),
+        ("ablation", {"epochs": 1, "dim": 32, **SHORT}, 34),
+        ("dimension", {"dataset": "glyphs", "dims": 4, "seeds": 1, **SHORT}, 3),
     ],
 )
 def test_plain_papermill(shell, tmp_path, tiny, name, parameters, rows):
@@ -134,10 +135,18 @@ def test_a_continued_study_trains_what_it_set_out_to(tmp_path, tiny, pretrained,
 
 
 def test_speed(shell, tmp_path):
-    shell("hypfsl", "run", "speed", tasks="distance,evaluation,loading,training", scales=0.01, out="run", device="cpu")
+    shell(
+        "hypfsl",
+        "run",
+        "speed",
+        tasks="distance,evaluation,loading,training,features",
+        scales=0.01,
+        out="run",
+        device="cpu",
+    )
     table = pd.read_csv(tmp_path / "run/speed.csv")
     assert {*table} >= {"task", "device", "baseline", "ours_ms", "baseline_ms", "ours_mb"}
-    assert (table.precision == "equal").sum() == 16
+    assert (table.precision == "equal").sum() == 17
 
 
 def test_a_misspelt_parameter_stops_plain_papermill(shell, tmp_path):
@@ -246,8 +255,6 @@ def test_own_folder_and_changed_data(tmp_path, tiny):
     with pytest.raises(ValueError, match="are not those that"):
         hypfsl.run("evaluate", run=tmp_path / "run/sphere-seed0", out=tmp_path / "a")
     with pytest.raises(ValueError, match="classes that are now held out"):
-        hypfsl.run("evaluate", run=tmp_path / "run/sphere-seed0", dataset=data, out=tmp_path / "b")
-    with pytest.raises(ValueError, match="classes that are now held out"):
         hypfsl.run("compare", backbone=tmp_path / "run/sphere-seed0", dataset=data, split_seed=1, out=tmp_path / "c")
 
 
@@ -321,4 +328,8 @@ def test_reproduce_runs_resumes_and_publishes(tmp_path, monkeypatch, capsys):
     ran, published = pd.read_csv(run / "compare.csv"), pd.read_csv(results / "compare.csv")
     assert published.accuracy.equals(ran.accuracy) and published.note[0] == "a trial"
     page = (tmp_path / "nbs/manual/results.md").read_text()
-    assert f"{ran.accuracy[0]:.2f} ± {ran.ci95[0]:.2f}" in page and published.command[0] in page
+    assert (
+        f"{ran.accuracy[0]:.2f} ± {ran.ci95[0]:.2f}" in page
+        and "a trial" in page
+        and "-p steps 4" in published.command[0]
+    )

@@ -357,7 +357,7 @@ def test_class_in_two_splits_and_too_few_classes_are_refused(root):
         put(root / split / "cat/a.png", np.zeros((9, 9), np.uint8))
     with pytest.raises(ValueError, match="'cat' is in two splits"):
         load_dataset(root)
-    with pytest.raises(ValueError, match="has 1 class.*hypfsl predict"):
+    with pytest.raises(ValueError, match=r"has 1 class.*hypfsl predict"):
         load_dataset(root / "train")
 
 

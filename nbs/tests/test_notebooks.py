@@ -13,7 +13,8 @@ import nbformat
 import pytest
 
 from hypfsl.tools.catalogue import EXPERIMENTS, find
-from hypfsl.tools.page import PAGE, results_page
+from hypfsl.tools.page import pages
+from hypfsl.tools.reference import REFERENCE, reference_page
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(
@@ -108,9 +109,31 @@ def test_parameters_cell_shows_the_defaults(name):
     assert shown == {key: field.default for key, field in find(name)[0].model_fields.items()}
 
 
-def test_results_page_is_current():
-    page = (ROOT / PAGE).read_text(encoding="utf-8")
-    assert page == results_page(ROOT / "outputs/results"), "run: hypfsl reproduce --publish"
+def test_generated_pages_are_current():
+    for path, text in pages(ROOT / "outputs/results", ROOT).items():
+        assert path.read_text(encoding="utf-8") == text, "run: hypfsl reproduce --publish"
+    assert (ROOT / REFERENCE).read_text(encoding="utf-8") == reference_page(), "run make sync"
+
+
+def test_the_readmes_figures_are_those_of_the_tables():
+    def numbers(text):
+        return {*re.findall(r"\d+\.\d+|\d+(?=×)", text)}
+
+    measured = " ".join(pages(ROOT / "outputs/results", ROOT).values())
+    found = (ROOT / "README.md").read_text(encoding="utf-8").partition("## What we found")[2].partition("\n## ")[0]
+    assert len(numbers(found)) > 10 and not numbers(found) - {*re.findall(r"\d+\.?\d*", measured)}
+
+
+def test_the_lessons_lead_from_the_first_to_the_last():
+    page, read = ROOT / "nbs/1_geometry/01_poincare.md", []
+    while page.parent.name != "9_photos":
+        assert page not in read
+        read.append(page)
+        last = re.findall(r"\]\(([^)#]*)\.ipynb\)", page.read_text(encoding="utf-8").rpartition("```")[2])[-1]
+        page = (page.parent / f"{last}.md").resolve()
+    contents = (ROOT / "nbs/index.md").read_text(encoding="utf-8")
+    course = {ROOT / f"nbs/{name}.md" for name in re.findall(r"\(([1-8]_[^)]*)\.ipynb\)(?!\\\*)", contents)}
+    assert len(course) > 30 and not course - {*read}
 
 
 def test_links_lead_somewhere():

@@ -21,8 +21,10 @@ from hypfsl.core.devices import can_compile
 from hypfsl.data.images import Resize
 from hypfsl.data.sets import ImageData, Split
 from hypfsl.studies.compare import CompareConfig
-from hypfsl.training import sweeps
+from hypfsl.tools.cli import main
+from hypfsl.training import loop, sweeps
 from hypfsl.training.bank import Bank
+from hypfsl.training.model import Blueprint, Model, read_tensors, write_tensors
 from hypfsl.training.parameters import PretrainConfig, TrainConfig
 from hypfsl.training.plan import resolve
 
@@ -138,8 +140,6 @@ def test_the_compiled_step_agrees_with_the_eager_one(tiny, fresh_compiler):
 
 
 def test_every_step_traces_whole_and_a_sweep_reuses_its_backbone(tiny, fresh_compiler, monkeypatch):
-    from hypfsl.training import loop
-
     monkeypatch.setattr(
         loop, "_compiled", lambda f, mode: torch.compile(f, backend="eager", fullgraph=True, dynamic=False)
     )
@@ -159,7 +159,9 @@ def test_every_step_traces_whole_and_a_sweep_reuses_its_backbone(tiny, fresh_com
             task.feed = lambda start, count, first=first: first(start + 1, count)
         gradients(task, "default")
     assert fresh_compiler["stats"]["unique_graphs"] == 1 + len(heads)
-    gradients(task_of(PretrainConfig(**tiny), bank), "default")
+    for recipe in ("quick", "paper"):
+        gradients(task_of(PretrainConfig(recipe=recipe, **tiny), bank), "default")
+    gradients(task_of(TrainConfig(recipe="paper", backbone="resnet12", train_way=2, fit_scale=True, **tiny)), "default")
 
 
 @pytest.mark.parametrize("head", ["poincare(learn_c=True)", "ccg_han(n_shot=2, transductive=True)", "set_han", None])
@@ -279,3 +281,40 @@ def test_an_unfinished_run_of_release_0_1_resumes_under_its_own_command(tmp_path
     fresh = hypfsl.run("train", out=tmp_path / "fresh", recipe="paper", **asked)
     assert report.complete and report.table.recipe[0] == "paper"
     assert_close(*(pd.read_csv(r.folder / "log.csv").loss[1:].tolist() for r in (report, fresh)), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("fault", ["raises", "disagrees", "raises later"])
+def test_a_faulty_compiler_does_not_cost_the_run(tmp_path, tiny, monkeypatch, caplog, fault):
+    def compiled(function, mode):
+        def broken(*arguments):
+            if fault == "raises" or (fault == "raises later" and function is loop._features and arguments[3] == 18):
+                raise RuntimeError("no kernel")
+            return -function(*arguments) if fault == "disagrees" else function(*arguments)
+
+        return broken if mode else function
+
+    options = tiny | {"steps": 12, "val_every": 4, "sizes": "16,18", "val_episodes": 200}
+    eager = hypfsl.run("train", out=tmp_path / "eager", **options)
+    monkeypatch.setattr(loop, "_compiled", compiled)
+    monkeypatch.setattr("hypfsl.training.plan.can_compile", lambda _: True)
+    assert_same_run(
+        eager.folder, hypfsl.run("train", compiled=True, out=tmp_path / "run", **options).folder, rtol=0, atol=0
+    )
+    assert "goes on without it" in caplog.text
+
+
+def test_the_gpu_check_passes_on_the_cpu(capsys):
+    assert main(["check", "--device", "cpu", "--quick"]) == 0
+    assert capsys.readouterr().out.count("- ok: ") == 6
+
+
+def test_a_stored_flat_han_still_mixes_as_it_did(tmp_path):
+    model = Model(
+        Blueprint("conv4", {"size": 16}, 8, head="ccg_han", options={"geometry": "euclidean", "mix": "scaled"})
+    )
+    model.save(tmp_path)
+    weights, about = read_tensors(tmp_path / "model.safetensors")
+    del about["options"]["mix"]  # as release 0.1.0 wrote it
+    write_tensors(tmp_path / "model.safetensors", weights, about)
+    episode = torch.eye(8)[:5], torch.arange(5), torch.ones(3, 8)
+    assert_close(hypfsl.load_model(tmp_path).head(*episode), model.head(*episode))
