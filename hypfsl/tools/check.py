@@ -29,7 +29,7 @@ from ..training.sweeps import make_task
 
 # %% ../../nbs/tools/12_check.ipynb #caf18f1c
 _SMALL = {"image_size": 16, "episodes": 100, "val_episodes": 20, "train_way": 5, "steps": 6, "val_every": 3}
-_HAN = "ccg_han(transductive=True)"
+_HAN = "ccg_han(transductive=True, m=20)"
 
 
 def _task(device: str, streamed: bool = False, **changes: Any) -> Task:

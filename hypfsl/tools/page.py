@@ -94,7 +94,7 @@ def _rim(found: Evidence) -> Iterator[str]:
     if len(balls):
         born = (balls.r_start > 0.98 * balls.r_rim).sum()
         yield f"**{born} of those {len(balls)} balls have a mean radius within 2% of the rim before their first step.**"
-        columns = {"data": balls.dataset.map(_DATA), "features": balls.dim, "c": balls.c}
+        columns: dict[str, Any] = {"data": balls.dataset.map(_DATA), "features": balls.dim, "c": balls.c}
         columns |= {"mean radius at step 0": _numbers(balls.r_start), "at the end: least / mean / most": radii("")}
         yield markdown(columns | {"the paper's": radii("paper_"), "% at the rim": _numbers(balls.at_rim, 0)})
     for name, rows in found.runs("rim").items():
@@ -171,7 +171,7 @@ def _gain(found: Evidence) -> Iterator[str]:
     if not runs:
         return
     plain = pd.concat(runs.values()).query("label == 'sphere'")
-    gains = [f"{-row.difference:+.2f} ({_cell_name(str(row.run))})" for row in plain.itertuples()]
+    gains = [f"{-gap:+.2f} ({_cell_name(run)})" for gap, run in zip(plain.difference, plain.run, strict=True)]
     sphere = claims(found)["Gao: the ball beats the same head on the sphere"]
     yield (
         f"**Over plain prototypes on a sphere, the head gains {listed(gains)}. That it needs the ball for this: "
@@ -259,7 +259,11 @@ def _speed(found: Evidence) -> Iterator[str]:
         )
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
-        columns = {"pretrained on": rows.dataset.map(_DATA), "recipe": rows.recipe, "features": rows.dim}
+        columns: dict[str, Any] = {
+            "pretrained on": rows.dataset.map(_DATA),
+            "recipe": rows.recipe,
+            "features": rows.dim,
+        }
         columns |= {"shots": rows.n_shot, "CPU minutes": _numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)}
         yield markdown(columns | {"validation": _numbers(rows.val_accuracy), "test": _numbers(rows.accuracy)})
         yield method(rows)

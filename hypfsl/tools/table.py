@@ -79,7 +79,7 @@ def _for_readers(table: pd.DataFrame) -> pd.DataFrame:
     )
     if shown.duplicated().any():
         shown = shown.assign(run=table.run)
-    columns = {
+    columns: dict[str, Any] = {
         "accuracy (± episodes)": both(table.accuracy, table.ci95),
         "against": table.against,
         "difference (± claim)": both(table.difference, table.difference_claim95, "+"),

@@ -136,7 +136,8 @@ class Bank:
     def __init__(self, config: Fitting, trained: Model | None = None) -> None:
         self.device, self.precision = pick_device(config.device), config.precision
         self.split_rule = config.split_rule or split_rule_of(config.backbone)
-        division = config.model_dump(include={"split_seed", "min_images"}) | {"split_rule": self.split_rule}
+        division = config.model_dump(include={"split_seed", "min_images"})
+        division["split_rule"] = self.split_rule
         self._load: Callable[[Resize], ImageData] = partial(load_dataset, config.dataset, config.data_root, **division)
         trained = trained or _trained(config.backbone, config.image_size)
         self.data = self._load(_resize(config, trained))
