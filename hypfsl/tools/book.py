@@ -97,7 +97,7 @@ PLAN: _Plan = {
     "cifar_fs-pretrain-256": ("pretrain", {"dataset": "cifar_fs", "dim": 256}),
     **_gao("cub-conv4", _ON_CUB),
     "cub-without-han": ("curvature", _ON_CUB | {"heads": WITHOUT_HAN, "seeds": 3, "episodes": 5000, "val_every": 200}),
-    "cub-longer-han": ("curvature", _ON_CUB | _LONGER | {"heads": ["ccg_han(rank=256, scale=2.2)", "sphere"]}),
+    "cub-longer-han": ("curvature", _ON_CUB | _LONGER | {"heads": ["ccg_han(rank=256)", "sphere"]}),
     "tree-dimension": ("dimension", {"dims": [2, 4, 8]}),
     "flat_tree-dimension": ("dimension", {"dataset": "flat_tree", "dims": [2, 4, 8]}),
     "cub-dimension": ("dimension", _ON_CUB),

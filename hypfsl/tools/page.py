@@ -171,12 +171,13 @@ def _gain(found: Evidence) -> Iterator[str]:
     if not runs:
         return
     plain = pd.concat(runs.values()).query("label == 'sphere'")
-    gains = [f"{-gap:+.2f} ({_cell_name(run)})" for gap, run in zip(plain.difference, plain.run, strict=True)]
-    sphere = claims(found)["Gao: the ball beats the same head on the sphere"]
+    spheres = pd.concat(runs.values()).query("label == 'ccg_han(geometry=sphere)'")
     yield (
-        f"**Over plain prototypes on a sphere, the head gains {listed(gains)}. That it needs the ball for this: "
-        f"{sphere[0]}.** The first row is an accuracy, and the others are differences from it. All heads train on the "
-        "same episodes, half of them uneven. [The lesson](../8_studies/08_curvature.ipynb) explains the controls."
+        f"**The head gains {-plain.difference.max():+.2f} to {-plain.difference.min():+.2f} points over plain "
+        f"prototypes, and beats itself on a sphere in {(spheres.outcome == 'worse').sum()} of {len(spheres)} cells.** "
+        "The first row is an accuracy, and the others are differences from it. All heads train on the same episodes, "
+        "half of them uneven, and each ball has the length of its features chosen on validation. That can still put "
+        "its points on one shell. [The lesson](../8_studies/08_curvature.ipynb) explains the controls."
     )
     yield _figure("gao", "The controls against Gao et al.'s head")
     table = pd.concat({_cell_name(name): _controls(rows) for name, rows in runs.items()}, axis=1)
@@ -200,8 +201,8 @@ def _gain(found: Evidence) -> Iterator[str]:
         yield from (markdown({"head": (cells := _controls(rows)).index, "result": cells}), method(rows))
     for rows in found.runs("curvature", ".*-longer-han").values():
         yield (
-            f"**Is our head too small, or trained too little?** With a projection of full rank and 10,000 episodes of "
-            f"{rows.iloc[0].n_shot}-shot and 10 ways, it scores {rows.accuracy.iloc[0]:.2f}. The plain sphere differs "
+            f"**Is our head too small, or trained too little?** With a projection of full rank and 10,000 10-way "
+            f"episodes, the 1-shot inductive head scores {rows.accuracy.iloc[0]:.2f}. The plain sphere differs "
             f"from that by {_gaps(rows)[1]}."
         )
         yield method(rows)
@@ -218,7 +219,7 @@ def _map(found: Evidence) -> Iterator[str]:
         f"**The ball beats both other spaces on: {listed(wins) if wins else 'none of these'}.** Each space learns "
         "[its own linear map](../8_studies/11_dimension.ipynb) of the same features. A cell is the ball's lead, "
         "in points, over the better of flat space and the sphere, 5-way 1-shot with three seeds. Each dimension is "
-        "judged alone."
+        "judged alone. The sphere has one coordinate more than the ball, which counts for most at the low end."
     )
     yield _figure("answer", "The ball's lead against dimension")
     words, cells = {"worse": "wins", "better": "loses", "equivalent": "ties"}, {}
