@@ -165,7 +165,8 @@ class CcgHan(_HanWeights):
         if isinstance(self.geometry, PoincareBall):
             fixed = torch.ones_like(member[..., 0]) * self.geometry.c
             c = (generated if generated is not None and self.generate == "curvature" else fixed) * self.disturbance
-        space, steps = _ball_at(self.geometry, c), list[Tensor]()
+        space = _ball_at(self.geometry, c)
+        steps: list[Tensor] = []
         if self.aggregate:
             prototypes, *steps = _aggregate(self, c, features, member, inside)
         else:

@@ -172,7 +172,7 @@ def read_table(
         if not file.is_file():
             raise FileNotFoundError(f"{table}, line {line}: there is no file {name!r} in {table.parent.absolute()}")
         if label:
-            pairs.append((str(file), label))
+            pairs.append((str(file), label.replace("\xa0", " ")))  # pasted from a web page, it looks the same
         else:
             blank.append(str(line))
     notes = [f"ignored {len(blank)} row(s) without a label, from line {blank[0]}"] if blank else []

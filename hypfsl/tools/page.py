@@ -309,10 +309,16 @@ def _predict_table(found: Evidence) -> str:
     return markdown(columns | {name: _numbers(shown[key], 1) for name, key in more.items()}) + "\n\n"
 
 
+def _anchored(part: str) -> str:
+    """JupyterLab names a heading differently from GitHub, so a link needs an anchor to work in both."""
+    name = re.sub(r"[^\w -]", "", part.lower()).strip().replace(" ", "-")
+    return f'<a id="{name}"></a>\n{part}' if part.startswith("##") else part
+
+
 def pages(folder: Path, root: Path = Path()) -> dict[Path, str]:
     """The text of each page under `root` that holds measurements, from the tables in `folder`."""
     found = Evidence(folder)
-    written = {root / PAGE: "\n\n".join(_sections(found)) + "\n"}
+    written = {root / PAGE: "\n\n".join(map(_anchored, _sections(found))) + "\n"}
     if (root / PREDICT_PAGE).exists():
         before, _, after = re.split(r"<!-- (?:measured|end) -->", (root / PREDICT_PAGE).read_text(encoding="utf-8"))
         written[root / PREDICT_PAGE] = f"{before}<!-- measured -->\n\n{_predict_table(found)}<!-- end -->{after}"

@@ -142,9 +142,5 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", prose):
             path = page.parent / target if target else page
             assert path.exists(), f"{short(page)} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.with_suffix(".md").read_text(encoding="utf-8"), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
-                    short(page),
-                    anchor,
-                )
+            if anchor:  # JupyterLab and GitHub name headings differently, so only an explicit anchor works in both
+                assert f'<a id="{anchor}"></a>' in path.with_suffix(".md").read_text(encoding="utf-8"), (page, anchor)
