@@ -33,7 +33,8 @@ _HAN = "ccg_han(transductive=True, m=20)"
 
 
 def _task(device: str, streamed: bool = False, **changes: Any) -> Task:
-    config = TrainConfig.parse(_SMALL | {"recipe": "paper", "device": device, "compiled": False} | changes)
+    slow = {"recipe": "paper", "lr": 1e-6, "head_lr": 1e-6}  # at the usual rates, two runs part ways within three steps
+    config = TrainConfig.parse(_SMALL | slow | {"device": device, "compiled": False} | changes)
     bank = Bank(config)
     if streamed:
         bank.to_crop = bank.data.splits["train"].images

@@ -138,9 +138,9 @@ class Bank:
         self.split_rule = config.split_rule or split_rule_of(config.backbone)
         division = config.model_dump(include={"split_seed", "min_images"})
         division["split_rule"] = self.split_rule
-        self._load: Callable[[Resize], ImageData] = partial(load_dataset, config.dataset, config.data_root, **division)
+        self._load = partial(load_dataset, config.dataset, config.data_root, **division)
         trained = trained or _trained(config.backbone, config.image_size)
-        self.data = self._load(_resize(config, trained))
+        self.data = self._load(resize=_resize(config, trained))
         self.trained = _for_features(config, trained, self.data) if self.data.ready else trained
         # Data and weights count by content, so they may move.
         backbone = fingerprint(self.trained.place_on(self.device).backbone) if self.trained else config.backbone
@@ -164,7 +164,7 @@ class Bank:
         resize = self.data.resize
         if not resize.pad:
             return self.images("train")
-        return self._near(self._load(replace(resize, size=2 * resize.size)).splits["train"].images)
+        return self._near(self._load(resize=replace(resize, size=2 * resize.size)).splits["train"].images)
 
     def is_frozen(self, backbone: nn.Module) -> bool:
         """Whether this is the trained backbone itself, which no step changes."""
