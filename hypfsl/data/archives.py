@@ -9,6 +9,7 @@ __all__ = ['as_text', 'read_pickle', 'map_npz', 'spill', 'unpack', 'download']
 import hashlib
 import pickle
 import shutil
+import tarfile
 import tempfile
 import zipfile
 from collections import OrderedDict, defaultdict
@@ -104,8 +105,11 @@ def spill(rows: Iterable[Pixels], scratch: Path) -> list[Pixels]:
 
 def unpack(archive: str | Path, folder: Path) -> None:
     """Unpack a zip or tar file. Nothing in it can be written outside `folder`."""
+    safely: dict[str, Any] = {} if str(archive).endswith(".zip") else {"filter": "data"}
+    if safely and not hasattr(tarfile, "data_filter"):
+        raise ValueError(f"unpacking {archive} safely needs Python 3.11.4 or later; upgrade, or unpack it yourself")
     try:
-        shutil.unpack_archive(archive, folder, filter=None if str(archive).endswith(".zip") else "data")
+        shutil.unpack_archive(archive, folder, **safely)
     except Exception as error:  # zip, tar and each compression have errors of their own
         raise ValueError(f"cannot unpack {archive}: {error}; delete it and fetch it again") from None
 
