@@ -170,6 +170,6 @@ def episodic_task(plan: Plan, bank: Bank) -> Task:
         found = validation(model, bank, plan.exam, plan.queries)
         return found | ({"scale": scorer.log_scale.exp().item()} if isinstance(scorer, Scaled) else {})
 
-    optimisers = make_optimisers(plan.recipe, backbone, scorer) if samplers else []
+    optimisers = make_optimisers(plan.recipe, backbone, scorer, plan.bf16) if samplers else []
     step = Step(backbone, scorer, loss, plan.augment, plan.bf16, plan.mode)
     return Task(model, step, optimisers, feed, validate, plan.schedule)

@@ -30,8 +30,9 @@ def orthogonalise(matrix: Tensor, block: int = 64) -> Tensor:
 class Muon(Optimizer):
     """Orthogonalised Nesterov momentum, for convolution kernels that a batch norm follows."""
 
-    def __init__(self, kernels: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
+    def __init__(self, kernels: Iterable[Tensor], lr: float, momentum: float = 0.9, bf16: bool = False) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum})
+        self.bf16 = bf16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -42,6 +43,7 @@ class Muon(Optimizer):
                     self.state[kernel]["velocity"] = torch.zeros_like(kernel)
                 velocity = self.state[kernel]["velocity"].mul_(group["momentum"]).add_(kernel.grad)
                 ahead = kernel.grad.add(velocity, alpha=group["momentum"]).movedim(1, -1)  # as it lies in memory
+                ahead = ahead.bfloat16() if self.bf16 else ahead
                 direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).movedim(-1, 1)
                 rank = len(kernel) * min(1, kernel[0].numel() / min(len(kernel), 64))  # summed over the blocks
                 kernel.mul_(rank**0.5 / kernel.norm().clamp_min(1e-12)).sub_(direction, alpha=group["lr"])
@@ -59,7 +61,7 @@ def _normalised_kernels(backbone: nn.Module) -> list[Tensor]:
     ]
 
 
-def make_optimisers(recipe: Recipe, backbone: nn.Module | None, scorer: nn.Module) -> list[Optimizer]:
+def make_optimisers(recipe: Recipe, backbone: nn.Module | None, scorer: nn.Module, bf16: bool) -> list[Optimizer]:
     """Optimisers that together cover a backbone, unless it is None, and a head or classifier."""
     weights: list[Tensor] = list(backbone.parameters()) if backbone else []
     if recipe.optimiser == "sgd":
@@ -73,4 +75,4 @@ def make_optimisers(recipe: Recipe, backbone: nn.Module | None, scorer: nn.Modul
         groups = [([*norms], recipe.norm_lr), ([weight for weight in weights if weight not in taken], 1e-3)]
     groups.append((list(scorer.parameters()), recipe.head_lr))
     adam = [{"params": part, "lr": lr} for part, lr in groups if part]
-    return [*([Adam(adam, fused=True)] if adam else []), *([Muon(kernels, recipe.lr)] if kernels else [])]
+    return [*([Adam(adam, fused=True)] if adam else []), *([Muon(kernels, recipe.lr, bf16=bf16)] if kernels else [])]

@@ -38,5 +38,5 @@ def pretraining_task(plan: Plan, bank: Bank) -> Task:
     # The head is not trained, but its centre belongs with the best weights.
     scorer = nn.ModuleDict({"classes": classifier, "head": model.head}).to(bank.device)
     step = Step(model.backbone, scorer, class_loss, plan.augment, plan.bf16, plan.mode)
-    optimisers, feed = make_optimisers(plan.recipe, model.backbone, scorer), epoch_feed(plan, bank)
+    optimisers, feed = make_optimisers(plan.recipe, model.backbone, scorer, plan.bf16), epoch_feed(plan, bank)
     return Task(model, step, optimisers, feed, lambda: validation(model, bank, plan.exam), plan.schedule)
