@@ -88,6 +88,7 @@ class _HanWeights(LearnedHead):
     ) -> None:
         super().__init__(dim, centre)
         self.n_shot, self.transductive, self.aggregate, self.generate = n_shot, transductive, aggregate, generate
+        self.any_way = not aggregate  # MLP_3 reads distances to the other classes, and so learns how many there are
         self.m = m if m is not None else 60 if transductive else min(4 * n_shot, 11)
         if min(self.m, n_shot, rank) < 1 or not (scale is None or scale > 0):
             raise ValueError("m, n_shot and rank must be at least 1, and scale must be positive")
@@ -151,7 +152,7 @@ def _aggregate(
 
 # %% ../../nbs/6_curvature/02_ccg_han.ipynb #50c48af6
 class CcgHan(_HanWeights):
-    """Gao et al.'s head. Its weights serve one `n_shot` and one `m`, and any way."""
+    """Gao et al.'s head. Its weights serve one `n_shot` and one `m`. Test it at the way that it was trained at."""
 
     def score(self, support: Tensor, member: Tensor, query: Tensor) -> Tensor:
         return self._solve(support, member, query).scores

@@ -83,7 +83,7 @@ _QUICK = Recipe(optimiser="muon", schedule="linear", lr=RATES["muon"], head_lr=0
 _QUICK = replace(_QUICK, train_way=12, train_shot=3, train_query=1, rotate=True)
 _QUICK_CHARACTERS = replace(_QUICK, sizes=(20, 24, 28), shift=0.08, lr=0.05, train_way=16, batch_size=64)
 _QUICK_PHOTOS = replace(_QUICK, sizes=(24, 32, 32, 48, 64), crop=0.3, flip=True, jitter=0.1)
-_QUICK_CIFAR = replace(_QUICK_PHOTOS, sizes=(24, 24, 32), crop=0.5)
+_QUICK_CIFAR = replace(_QUICK_PHOTOS, sizes=(32,), crop=1.0, shift=0.125, batch_size=64)  # already small
 
 
 def _recipes(paper: Recipe, pretraining: Recipe, quick: Recipe, steps: int, epochs: int) -> Recipes:
@@ -103,5 +103,5 @@ OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACT
 CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 36)
 MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)
-CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 4000, 15)
+CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 3000, 11)
 FOLDER = _recipes(_FOLDER, _sgd(_FOLDER, 60), _QUICK_PHOTOS, 1500, 60)

@@ -59,6 +59,7 @@ class Head(nn.Module):
     classes_apart = False  # whether a score depends on nothing but the query and that one class's support
     train_queries: Queries = "balanced"  # the kind of episode that it trains on
     train_shots: tuple[int, ...] = ()  # shots that it trains on in turn, besides the experiment's own
+    any_way = True  # False: what it learns at one way misleads it at another, so it trains at the test's
     geometry: Geometry
     origin: Tensor
 

@@ -120,7 +120,7 @@ PLAN: _Plan = {
     **_table("miniimagenet"),
     **_pretrained_gao("miniimagenet", "conv4", dim=256),
     "miniimagenet-ablation": ("ablation", _on("miniimagenet", "miniimagenet-conv4") | {"seeds": 3}),
-    "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5]}),
+    "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5], "head_lr": 0.003}),
     **_pretrained_gao("cifar_fs", "bigresnet12"),
     "cub-temperature": ("temperature", _CUB),
     # These take a CPU hours or days.

@@ -15,35 +15,13 @@ import pandas as pd
 
 from ..studies.summary import listed
 from .book import LADDER
-from .evidence import Evidence, claims, markdown, method
-from .pictures import HEAD_NAMES, best_rivals, map_name, space_name
+from .evidence import Evidence, claims
+from .gao import ablation, gain, reproduced, together
+from .pictures import best_rivals
+from .words import DATA, differences, image, map_name, markdown, method, numbers, shape, space_name
 
 # %% ../../nbs/tools/08_page.ipynb #5ea97373
 PAGE, PREDICT_PAGE = Path("nbs/manual/results.md"), Path("nbs/manual/predict.md")
-_DATA = {"cub": "CUB", "miniimagenet": "mini-ImageNet", "cifar_fs": "CIFAR-FS", "tieredimagenet": "tiered-ImageNet"}
-
-
-def _figure(name: str, about: str) -> str:
-    return f"![{about}](../../outputs/results/{name}.png)"
-
-
-def _gap(row: Any) -> str:
-    """A row's paired difference, and its outcome."""
-    return "" if pd.isna(row.difference) else f"{row.difference:+.2f} ± {row.difference_claim95:.2f}, {row.outcome}"
-
-
-def _gaps(rows: pd.DataFrame) -> list[str]:
-    return [_gap(row) for row in rows.itertuples()]
-
-
-def _numbers(values: Any, digits: int = 2) -> list[str]:
-    return ["" if pd.isna(x) else f"{x:.{digits}f}" for x in values]
-
-
-def _shape(rows: pd.DataFrame) -> str:
-    first = rows.iloc[0]
-    seeds = "one seed" if rows.seeds.max() == 1 else f"{rows.seeds.max():.0f} seeds"
-    return f"{_DATA.get(first.dataset, first.dataset)}, {first.n_way}-way {first.n_shot}-shot, {seeds}"
 
 # %% ../../nbs/tools/08_page.ipynb #31867e6b
 def _paper_table(name: str, rows: pd.DataFrame) -> Iterator[str]:
@@ -53,11 +31,11 @@ def _paper_table(name: str, rows: pd.DataFrame) -> Iterator[str]:
     leads = sum(cells.set_index("space").accuracy.idxmax() == "sphere" for _, cells in widths)
     gaps = rows.accuracy - rows.paper_accuracy
     yield (
-        f"**{_shape(rows)}: the sphere scores highest at {leads} of {len(same)} widths, and the paper's whole "
+        f"**{shape(rows)}: the sphere scores highest at {leads} of {len(same)} widths, and the paper's whole "
         f"order holds at {sum(same)}.** Our cells differ from the paper's, in brackets, by {gaps.min():+.1f} to "
         f"{gaps.max():+.1f} points."
     )
-    yield _figure(f"{name}-table", "Accuracy against width")
+    yield image(f"{name}-table", "Accuracy against width")
     columns: dict[str, Any] = {"features": rows.dim.unique()}
     for space, cells in rows.groupby("space", sort=False):
         pairs = {row.dim: f"{row.accuracy:.2f} ({row.paper_accuracy:.2f})" for row in cells.itertuples()}
@@ -77,137 +55,47 @@ def _moreira(found: Evidence) -> Iterator[str]:
             yield from _paper_table(name, rows)
     for rows in found.runs("sphere_vs_ball", ".*-(seeds|paper)-.*").values():
         first = rows.iloc[0]
-        yield f"**At {first.dim} features, by the `{first.recipe}` recipe** ({_shape(rows)}):"
-        columns = {"space": rows.label.map(space_name), "accuracy": _numbers(rows.accuracy)}
-        yield markdown(columns | {"against the sphere": _gaps(rows), "% at the rim": _numbers(rows.at_rim, 0)})
+        yield f"**At {first.dim} features, by the `{first.recipe}` recipe** ({shape(rows)}):"
+        columns = {"space": rows.label.map(space_name), "accuracy": numbers(rows.accuracy)}
+        yield markdown(columns | {"against the sphere": differences(rows), "% at the rim": numbers(rows.at_rim, 0)})
         yield method(rows)
 
 
 def _rim(found: Evidence) -> Iterator[str]:
     def radii(prefix: str) -> list[str]:
-        return [
-            " / ".join(_numbers(row)) for row in balls[[f"{prefix}r_{x}" for x in ("min", "avg", "max")]].to_numpy()
-        ]
+        return [" / ".join(numbers(row)) for row in balls[[f"{prefix}r_{x}" for x in ("min", "avg", "max")]].to_numpy()]
 
     yield "## Born at the rim?"
     balls = found.rows("sphere_vs_ball", ".*-table-.*").query("head == 'poincare'").sort_values(["dim"], kind="stable")
     if len(balls):
         born = (balls.r_start > 0.98 * balls.r_rim).sum()
         yield f"**{born} of those {len(balls)} balls have a mean radius within 2% of the rim before their first step.**"
-        columns: dict[str, Any] = {"data": balls.dataset.map(_DATA), "features": balls.dim, "c": balls.c}
-        columns |= {"mean radius at step 0": _numbers(balls.r_start), "at the end: least / mean / most": radii("")}
-        yield markdown(columns | {"the paper's": radii("paper_"), "% at the rim": _numbers(balls.at_rim, 0)})
+        columns: dict[str, Any] = {"data": balls.dataset.map(DATA), "features": balls.dim, "c": balls.c}
+        columns |= {"mean radius at step 0": numbers(balls.r_start), "at the end: least / mean / most": radii("")}
+        yield markdown(columns | {"the paper's": radii("paper_"), "% at the rim": numbers(balls.at_rim, 0)})
     for name, rows in found.runs("rim").items():
-        yield f"We also [started a ball well inside](../8_studies/06_rim.ipynb) ({_shape(rows)}). {found.verdict(name)}"
-        yield from (_figure(f"{name}.rim", "The radius during training"), method(rows))
+        yield f"We also [started a ball well inside](../8_studies/06_rim.ipynb) ({shape(rows)}). {found.verdict(name)}"
+        yield from (image(f"{name}.rim", "The radius during training"), method(rows))
 
 
 def _scale(found: Evidence) -> Iterator[str]:
     yield "## Is it geometry or scale?"
-    for name, rows in found.runs("compare").items():
+    for name, rows in found.runs("compare", ".*-compare").items():
         if rows.fitted_scale.notna().all():
             best = rows.accuracy.max() - rows.accuracy.min()
-            answer = f"**With each scale fitted, the spaces lie within {best:.2f} points** ({_shape(rows)})."
+            answer = f"**With each scale fitted, the spaces lie within {best:.2f} points** ({shape(rows)})."
             yield f"{answer} {found.verdict(name)}"
             yield method(rows)
     for name, rows in found.runs("temperature").items():
         search = found.rows("temperature_search", name).groupby("family")
         moves, tried = search.val_accuracy.agg(lambda x: x.max() - x.min()).max(), search.scale.agg(["min", "max"])
-        yield f"**The scale alone moves one head by up to {moves:.1f} points** on validation ({_shape(rows)})."
-        yield _figure(f"{name}.temperature_search", "Validation accuracy against scale")
+        yield f"**The scale alone moves one head by up to {moves:.1f} points** on validation ({shape(rows)})."
+        yield image(f"{name}.temperature_search", "Validation accuracy against scale")
         at_end = [row.scale in tried.loc[[row.label]].to_numpy() for row in rows.itertuples()]
         scales = [f"{s:g}{', at an end of the grid' if end else ''}" for s, end in zip(rows.scale, at_end, strict=True)]
-        yield markdown({"head": rows.label, "best scale": scales, "test accuracy there": _numbers(rows.accuracy)})
+        yield markdown({"head": rows.label, "best scale": scales, "test accuracy there": numbers(rows.accuracy)})
         yield found.verdict(name) or "This run has no interval over classes, so it decides nothing between the heads."
         yield method(rows)
-
-# %% ../../nbs/tools/08_page.ipynb #c2a63776
-_CELLS = [f"{n}shot-{setting}" for setting in ("inductive", "transductive") for n in (1, 5)]
-_GAO = {
-    "cub-conv4": ("74.66 ± 0.21", "88.37 ± 0.12", "76.69 ± 0.21", "89.30 ± 0.12"),
-    "miniimagenet-conv4": ("55.53 ± 0.20", "72.12 ± 0.16", "58.29 ± 0.22", "73.93 ± 0.16"),
-    "miniimagenet-resnet12": ("63.56 ± 0.20", "79.13 ± 0.14", "66.73 ± 0.22", "80.57 ± 0.14"),
-    "miniimagenet-bigresnet12": ("67.02 ± 0.20", "82.32 ± 0.14", "71.79 ± 0.23", "83.00 ± 0.17"),
-    "tieredimagenet-bigresnet12": ("71.66 ± 0.23", "85.50 ± 0.15", "77.19 ± 0.24", "86.18 ± 0.15"),
-    "cifar_fs-bigresnet12": ("73.0 ± 0.7", "85.8 ± 0.5", "76.8 ± 0.7", "86.4 ± 0.5"),
-}
-
-
-def _cell_name(run: str) -> str:
-    dataset, backbone, shot, setting = run.split("-")[:2] + run.split("-")[-2:]
-    return f"{_DATA[dataset]}, {backbone}, {shot[0]}-shot {setting}"
-
-
-def _gao(found: Evidence) -> Iterator[str]:
-    yield "## Did we reproduce Gao et al.?"
-    paper = {f"{start}-{cell}": text for start, row in _GAO.items() for cell, text in zip(_CELLS, row, strict=True)}
-    rows = found.rows("curvature", "|".join(paper)).query("label == 'ccg_han'")
-    if rows.empty:
-        return
-    gaps = rows.accuracy - rows.run.map(paper).str.split().str[0].astype(float)
-    yield (
-        f"**Our cells differ from the paper's by {gaps.min():+.1f} to {gaps.max():+.1f} points.** Ours train the head "
-        "over three seeds on one frozen `quick` backbone, where the paper trains both together, for far longer. Here ± "
-        "is over episodes, as in the paper."
-    )
-    ours = [f"{row.accuracy:.2f} ± {row.ci95:.2f}" for row in rows.itertuples()]
-    yield markdown(
-        {"cell": rows.run.map(_cell_name), "features": rows.dim, "ours": ours, "the paper's": rows.run.map(paper)}
-    )
-    yield method(rows)
-
-# %% ../../nbs/tools/08_page.ipynb #064e3136
-def _controls(rows: pd.DataFrame) -> pd.Series:
-    first = rows.iloc[0]
-    cells = pd.Series(
-        [f"{first.accuracy:.2f}", *_gaps(rows)[1:]], rows.label.map(lambda x: HEAD_NAMES.get(x, f"`{x}`"))
-    )
-    return cells + ["" if pd.isna(share) else f" [{share:.0f}% at the rim]" for share in rows.at_rim]
-
-
-def _gain(found: Evidence) -> Iterator[str]:
-    yield "## What earns Gao's gain?"
-    runs = found.runs("curvature", r".*\dshot-.*")
-    if not runs:
-        return
-    plain = pd.concat(runs.values()).query("label == 'sphere'")
-    spheres = pd.concat(runs.values()).query("label == 'ccg_han(geometry=sphere)'")
-    yield (
-        f"**The head gains {-plain.difference.max():+.2f} to {-plain.difference.min():+.2f} points over plain "
-        f"prototypes, and beats itself on a sphere in {(spheres.outcome == 'worse').sum()} of {len(spheres)} cells.** "
-        "The first row is an accuracy, and the others are differences from it. All heads train on the same episodes, "
-        "half of them uneven, and each ball has the length of its features chosen on validation. That can still put "
-        "its points on one shell. [The lesson](../8_studies/08_curvature.ipynb) explains the controls."
-    )
-    yield _figure("gao", "The controls against Gao et al.'s head")
-    table = pd.concat({_cell_name(name): _controls(rows) for name, rows in runs.items()}, axis=1)
-    yield markdown({"head": table.index, **table.to_dict("list")})
-    for name, rows in runs.items():
-        if rows.transductive.any():
-            uneven = rows.set_index("label").dirichlet_accuracy
-            shown = [f"{HEAD_NAMES[x]} {uneven[x]:.2f}" for x in ("ccg_han", "set_han", "soft_kmeans", "sphere")]
-            yield f"With uneven queries ({_cell_name(name)}): {'; '.join(shown)}."
-        elif len(gains_of := found.rows("preference", name)):
-            seen, fresh, shuffled = gains_of.itertuples()
-            yield (
-                f"**Has each task a best curvature?** ({_cell_name(name)}, without HAN.) On fresh queries, a task's "
-                f"own choice gains {shuffled.mean:+.2f} over another task's (p = {shuffled.p:.3f}), but "
-                f"{fresh.mean:+.2f} ± {fresh.ci95:.2f} over the one best c for all. On the queries that chose it, it "
-                f"seems to gain {seen.mean:+.2f}."
-            )
-    yield method(*runs.values())
-    for rows in found.runs("curvature", ".*-without-han").values():
-        yield f"**Without HAN, is it the curvature of each class that helps?** ({_shape(rows)}.)"
-        yield from (markdown({"head": (cells := _controls(rows)).index, "result": cells}), method(rows))
-    for rows in found.runs("curvature", ".*-longer-han").values():
-        yield (
-            f"**Is our head too small, or trained too little?** With a projection of full rank and 10,000 10-way "
-            f"episodes, the 1-shot inductive head scores {rows.accuracy.iloc[0]:.2f}. The plain sphere differs "
-            f"from that by {_gaps(rows)[1]}."
-        )
-        yield method(rows)
-    for name, rows in (found.runs("ablation") | found.runs("compare", ".*-end-to-end")).items():
-        yield from (f"**{_shape(rows)}.** {found.verdict(name)}", method(rows))
 
 # %% ../../nbs/tools/08_page.ipynb #501fdbc3
 def _map(found: Evidence) -> Iterator[str]:
@@ -221,16 +109,16 @@ def _map(found: Evidence) -> Iterator[str]:
         "in points, over the better of flat space and the sphere, 5-way 1-shot with three seeds. Each dimension is "
         "judged alone. The sphere has one coordinate more than the ball, which counts for most at the low end."
     )
-    yield _figure("answer", "The ball's lead against dimension")
+    yield image("answer", "The ball's lead against dimension")
     words, cells = {"worse": "wins", "better": "loses", "equivalent": "ties"}, {}
     for rows in runs.values():
         best = best_rivals(rows)
         for_the_ball = best.assign(difference=-best.difference, outcome=best.outcome.replace(words))
-        cells[map_name(rows)] = dict(zip(best.dimension, _gaps(for_the_ball), strict=True))
+        cells[map_name(rows)] = dict(zip(best.dimension, differences(for_the_ball), strict=True))
     table = pd.DataFrame(cells).T.sort_index(axis=1)
     yield markdown({"features": table.index, **{f"{dim:.0f} dimensions": table[dim] for dim in table}})
     for rows in runs.values():
-        if rows.dataset.iloc[0] in _DATA and rows.reindex(columns=["strayed"]).strayed.notna().all():
+        if rows.dataset.iloc[0] in DATA and rows.reindex(columns=["strayed"]).strayed.notna().all():
             shares = rows.groupby("space", sort=False).strayed.mean()
             yield (
                 f"On {map_name(rows)}, the share of mistakes that leave the true superclass is "
@@ -261,16 +149,16 @@ def _speed(found: Evidence) -> Iterator[str]:
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
         columns: dict[str, Any] = {
-            "pretrained on": rows.dataset.map(_DATA),
+            "pretrained on": rows.dataset.map(DATA),
             "recipe": rows.recipe,
             "features": rows.dim,
         }
-        columns |= {"shots": rows.n_shot, "CPU minutes": _numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)}
-        yield markdown(columns | {"validation": _numbers(rows.val_accuracy), "test": _numbers(rows.accuracy)})
+        columns |= {"shots": rows.n_shot, "CPU minutes": numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)}
+        yield markdown(columns | {"validation": numbers(rows.val_accuracy), "test": numbers(rows.accuracy)})
         yield method(rows)
     if len(steps := found.rows("train", "cub-ladder-.*")):
         yield f"Short runs on CUB add one change each: {listed(list(LADDER)[1:])}."
-        yield from (_figure("ladder", "What each change buys"), method(steps, found.rows("pretrain", "cub-ladder-.*")))
+        yield from (image("ladder", "What each change buys"), method(steps, found.rows("pretrain", "cub-ladder-.*")))
 
 # %% ../../nbs/tools/08_page.ipynb #14932f90
 def _sections(found: Evidence) -> Iterator[str]:
@@ -287,7 +175,7 @@ def _sections(found: Evidence) -> Iterator[str]:
     yield markdown(
         {"claim": judged, "here": [c[0] for c in judged.values()], "evidence": [c[1] for c in judged.values()]}
     )
-    for section in (_moreira, _rim, _scale, _gao, _gain, _map, _speed):
+    for section in (_moreira, _rim, _scale, reproduced, gain, together, ablation, _map, _speed):
         parts = list(section(found))
         yield from parts if len(parts) > 1 else [*parts, "Not run."]
     yield "## What has not run?"
@@ -302,11 +190,11 @@ def _predict_table(found: Evidence) -> str:
     shown = rows[(rows.n_way < 50) | rows.n_shot.astype(str).isin(["5", "1 to 20"])]
     models = shown.backbone.str.extract("(dinov2|resnet18)")[0].replace({"dinov2": "DINOv2", "resnet18": "ResNet-18"})
     scenes = shown.place.map({"centre": ", scene, centred", "edge": ", scene, at the edge"}).fillna("")
-    case = shown.dataset.map(_DATA) + ", " + models + scenes + shown.format.map({1: ", format 1"}).fillna("")
+    case = shown.dataset.map(DATA) + ", " + models + scenes + shown.format.map({1: ", format 1"}).fillna("")
     accuracy = [f"{row.accuracy:.1f} ± {row.ci95:.1f}" for row in shown.itertuples()]
     columns = {"Case": case, "Classes": shown.n_way, "Images a class": shown.n_shot, "Accuracy": accuracy}
     more = {"Error": "error", "False alarms": "false_alarms", "Strangers": "strangers_marked"}
-    return markdown(columns | {name: _numbers(shown[key], 1) for name, key in more.items()}) + "\n\n"
+    return markdown(columns | {name: numbers(shown[key], 1) for name, key in more.items()}) + "\n\n"
 
 
 def _anchored(part: str) -> str:

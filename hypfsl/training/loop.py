@@ -281,7 +281,8 @@ def fit(task: Task, folder: Path, deadline: float = math.inf) -> None:
         chosen, minutes = max(log, key=lambda row: row["val_accuracy"]), sum(row["seconds"] for row in log) / 60
         summary = {"best_step": chosen["step"], "val_accuracy": chosen["val_accuracy"], "minutes": minutes}
         summary["cpu_minutes"] = sum(row.get("cpu_seconds", 0.0) for row in log) / 60
-        write_json(folder / "training.json", summary | {"steps": total, "hardware": hardware(device)})
+        where = hardware(device) + (", bf16" if task.step.bf16 else "")
+        write_json(folder / "training.json", summary | {"steps": total, "hardware": where})
         checkpoint.unlink()
     if n_processes() > 1:
         distributed.barrier()

@@ -112,6 +112,10 @@ def _episodes(config: Episodic, bank: Bank, recipe: Recipe, heads: Sequence[Head
     uneven = config.train_queries in ("dirichlet", "mixed")
     if recipe.rotate and (uneven or not all(_takes_rotation(head, recipe) for head in heads)):
         recipe = replace(recipe, rotate=False, train_way=0, train_shot=0, train_query=0)
+    if config.train_way is None and not all(head.any_way for head in heads):
+        each = recipe.train_way * (recipe.train_shot + recipe.train_query) // config.n_way  # keeps the batch's size
+        query = max(1, min(each - recipe.train_shot, config.n_query)) if recipe.rotate else recipe.train_query
+        recipe = replace(recipe, train_way=0, many_shot_way=0, train_query=query)
     way = (recipe.many_shot_way if config.n_shot > 1 else 0) or recipe.train_way
     way = min(way or config.n_way, max(config.n_way, len(bank.data.splits["train"].classes)))
     shot, query = recipe.train_shot or config.n_shot, recipe.train_query or config.n_query
