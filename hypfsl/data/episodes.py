@@ -67,9 +67,7 @@ def refuse_small(sizes: Mapping[str, int], needed: int, copies: bool = False) ->
         )
 
 # %% ../../nbs/2_data/07_episodes.ipynb #7cc80d20
-class Sampler:
-    """Draws episodes from the labels of a split. An episode that cannot exist is refused here."""
-
+class _Blocks:
     def __init__(
         self,
         labels: Tensor | ArrayLike,  # (n) numbers or text
@@ -125,6 +123,10 @@ class Sampler:
         query = np.take_along_axis(rows[..., self.n_shot :].reshape(count, -1), kept, -1)
         labels = np.tile(np.arange(self.n_way).repeat(self.n_shot), (count, 1))
         return [rows[..., : self.n_shot].reshape(count, -1), labels, query, kept // room]
+
+# %% ../../nbs/2_data/07_episodes.ipynb #de3a93fe
+class Sampler(_Blocks):
+    """Draws episodes from the labels of a split. An episode that cannot exist is refused here."""
 
     def draw(self, count: int, seed: int | Sequence[int] = 0, start: int = 0) -> Episodes:
         """Episodes `start` to `start + count` of the endless sequence that `seed` names."""

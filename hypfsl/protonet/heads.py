@@ -52,14 +52,35 @@ class Reduction(nn.Linear):
         return super().forward(features.to(self.unit.dtype) / self.unit)
 
 # %% ../../nbs/4_protonet/01_protonet.ipynb #6f826185
-class Head(nn.Module):
-    """Scores queries against labelled support. A subclass writes `score`."""
-
+class _Traits:
     transductive = False  # whether a query's score may depend on the other queries
     classes_apart = False  # whether a score depends on nothing but the query and that one class's support
     train_queries: Queries = "balanced"  # the kind of episode that it trains on
     train_shots: tuple[int, ...] = ()  # shots that it trains on in turn, besides the experiment's own
     any_way = True  # False: what it learns at one way misleads it at another, so it trains at the test's
+
+    def check(self, n_way: int, shots: Collection[int], n_queries: int) -> None:
+        """Raise ValueError if this head cannot serve an episode of this shape."""
+
+    def search_space(self, features: Tensor) -> dict[str, list[Any]]:
+        """Values to try for each option, given a frozen backbone's features (n, dim) of the validation images."""
+        return {}
+
+    def calibrate(self, features: Tensor, loss: Callable[[], Tensor]) -> None:
+        """Before training on a trained backbone: adapt to its features (n, dim), and to the loss of a first batch."""
+
+    def curvatures(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor | None:
+        """The c (..., n_way) of each class of an episode, if the head generates one."""
+        return None
+
+    def prototypes(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor | None:
+        """The coordinates (..., n_way, dim) of an episode's prototypes, if the head generates them."""
+        return None
+
+# %% ../../nbs/4_protonet/01_protonet.ipynb #6dc8b988
+class Head(_Traits, nn.Module):
+    """Scores queries against labelled support. A subclass writes `score`."""
+
     geometry: Geometry
     origin: Tensor
 
@@ -89,24 +110,6 @@ class Head(nn.Module):
     def prepare(self, features: Tensor) -> None:  # (n, dim) features of training images
         """Learn where the centre is."""
         self.origin.copy_(features.mean(0))
-
-    def check(self, n_way: int, shots: Collection[int], n_queries: int) -> None:
-        """Raise ValueError if this head cannot serve an episode of this shape."""
-
-    def search_space(self, features: Tensor) -> dict[str, list[Any]]:
-        """Values to try for each option, given a frozen backbone's features (n, dim) of the validation images."""
-        return {}
-
-    def calibrate(self, features: Tensor, loss: Callable[[], Tensor]) -> None:
-        """Before training on a trained backbone: adapt to its features (n, dim), and to the loss of a first batch."""
-
-    def curvatures(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor | None:
-        """The c (..., n_way) of each class of an episode, if the head generates one."""
-        return None
-
-    def prototypes(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor | None:
-        """The coordinates (..., n_way, dim) of an episode's prototypes, if the head generates them."""
-        return None
 
     def score(self, support: Tensor, member: Tensor, query: Tensor) -> Tensor:
         """As `forward`, but `member` (..., n_way, n_support) has a 1 where a support image is of a class."""

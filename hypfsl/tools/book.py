@@ -62,13 +62,8 @@ _PAPER, _CUB = {"recipe": "paper"}, {"dataset": "cub", "n_shot": 5}
 _OMNIGLOT = {"dataset": "omniglot", "n_way": 20, "val_every": 500, **_PAPER}
 _TIMED = [(RUNS / name).as_posix() for name in ("cub-pretrain-1024", "cub-table-1024/sphere-dim=1024-seed0")]
 _ON_CUB, _DINO = _on("cub", "cub-pretrain-256"), "timm/vit_small_patch14_dinov2.lvd142m"
-_LONGER = {
-    "steps": 1250,
-    "train_way": 10,
-    "seeds": 3,
-    "episodes": 5000,
-    "val_every": 250,
-}  # the release's 10,000 episodes
+_ON_MINI = _on("miniimagenet", "miniimagenet-conv4")
+_LONGER = {"steps": 1250, "seeds": 3, "episodes": 5000, "val_every": 250}  # the release's 10,000 episodes
 _BIRDS = {"dataset": "cub", "per_class": 26, "episodes": 500}
 _FIFTY = _BIRDS | {"n_way": 50, "shots": [1, 1, 2, 5, 20], "uneven": True, "episodes": 20}
 _SCENES = {"dataset": "cub", "per_class": 9, "n_way": 10, "shots": [5], "episodes": 300}
@@ -85,11 +80,11 @@ LADDER: _Plan = {  # each adds one change to the one before, and takes about as 
 PLAN: _Plan = {
     "glyphs-compare": ("compare", {"steps": 300}),  # make demo
     "omniglot-compare": ("compare", {"dataset": "omniglot", "fit_scale": False, **_PAPER}),
-    "omniglot-temperature": ("temperature", _OMNIGLOT | {"steps": 1500}),
     "omniglot-table": ("sphere_vs_ball", _OMNIGLOT | {"steps": 1000}),
     **_table("cub"),
     "cub-seeds-256": ("sphere_vs_ball", {"dataset": "cub", "dims": [256], "seeds": 3}),
     "cub-rim": ("rim", _CUB | {"dim": 512, "steps": 800, "val_every": 200, "sizes": [32], "episodes": 2000}),
+    "cub-short-temperature": ("temperature", _CUB | {"dim": 256, "steps": 600, "val_every": 600, "sizes": [32]}),
     "cub-pretrain-1024": ("pretrain", _CUB | {"dim": 1024}),
     "cub-pretrain-256": ("pretrain", _CUB | {"dim": 256}),
     **{f"cub-ladder-{number}": entry for number, entry in enumerate(LADDER.values())},
@@ -97,7 +92,6 @@ PLAN: _Plan = {
     "cifar_fs-pretrain-256": ("pretrain", {"dataset": "cifar_fs", "dim": 256}),
     **_gao("cub-conv4", _ON_CUB),
     "cub-without-han": ("curvature", _ON_CUB | {"heads": WITHOUT_HAN, "seeds": 3, "episodes": 5000, "val_every": 200}),
-    "cub-longer-han": ("curvature", _ON_CUB | _LONGER | {"heads": ["ccg_han(rank=256)", "sphere"]}),
     "tree-dimension": ("dimension", {"dims": [2, 4, 8]}),
     "flat_tree-dimension": ("dimension", {"dataset": "flat_tree", "dims": [2, 4, 8]}),
     "cub-dimension": ("dimension", _ON_CUB),
@@ -119,7 +113,8 @@ PLAN: _Plan = {
     "cpu-training-speed": ("speed", {"device": "cpu", "tasks": "training", "runs": _TIMED}),
     **_table("miniimagenet"),
     **_pretrained_gao("miniimagenet", "conv4", dim=256),
-    "miniimagenet-ablation": ("ablation", _on("miniimagenet", "miniimagenet-conv4") | {"seeds": 3}),
+    "miniimagenet-longer-han": ("curvature", _ON_MINI | _LONGER | {"heads": ["ccg_han(rank=256)", "sphere"]}),
+    "miniimagenet-ablation": ("ablation", _ON_MINI | {"seeds": 3, "episodes": 5000, "val_every": 200}),
     "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5], "head_lr": 0.003}),
     **_pretrained_gao("cifar_fs", "bigresnet12"),
     "cub-temperature": ("temperature", _CUB),

@@ -137,8 +137,8 @@ def gain(found: Evidence) -> Iterator[str]:
         yield from (markdown({"head": (cells := _controls(rows)).index, "result": cells}), method(rows))
     for rows in found.runs("curvature", ".*-longer-han").values():
         yield (
-            f"**Is our head too small, or trained too little?** With a projection of full rank and 10,000 10-way "
-            f"episodes, the 1-shot inductive head scores {rows.accuracy.iloc[0]:.2f}. The plain sphere differs "
+            f"**Is our head too small, or trained too little?** ({shape(rows)}.) With a projection of full rank and "
+            f"10,000 episodes, the inductive head scores {rows.accuracy.iloc[0]:.2f}. The plain sphere differs "
             f"from that by {differences(rows)[1]}."
         )
         yield method(rows)

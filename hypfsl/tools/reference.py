@@ -39,8 +39,12 @@ def _signature(name: str, function: ast.FunctionDef) -> str:
     return f"{name}({arguments})" + ("" if result == "None" else f" -> {result}")
 
 
-def _entry(name: str, node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
-    methods = {part.name: part for part in node.body if isinstance(part, ast.FunctionDef)}
+def _entry(name: str, module: ast.Module) -> Iterator[str]:
+    defined = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    node = defined[name.rpartition(".")[2]]
+    bases = [ast.unparse(base) for base in getattr(node, "bases", [])]
+    owners = [node, *(defined[base] for base in bases if base[0] == "_")]  # a private base has no entry of its own
+    methods = {part.name: part for owner in owners[::-1] for part in owner.body if isinstance(part, ast.FunctionDef)}
     call = node if isinstance(node, ast.FunctionDef) else methods.get("__init__")
     fields = [ast.unparse(part) for part in node.body if isinstance(part, ast.AnnAssign) and not call]
     yield f"## {name}"
@@ -59,6 +63,5 @@ def reference_page() -> str:
         "Every public name, from the source. [Experiments](experiments.md) lists the heads' options.",
     ]
     for name, home in _public():
-        nodes = (node for node in _module(home).body if isinstance(node, ast.FunctionDef | ast.ClassDef))
-        parts += _entry(name, next(node for node in nodes if node.name == name.rpartition(".")[2]))
+        parts += _entry(name, _module(home))
     return "\n\n".join(filter(None, parts)) + "\n"
