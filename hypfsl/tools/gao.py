@@ -148,7 +148,7 @@ def together(found: Evidence) -> Iterator[str]:
     """The same controls, with the backbone trained through the head."""
     yield "### And when the backbone trains with the head?"
     for rows in found.runs("compare", ".*-end-to-end").values():
-        best = rows.loc[rows.accuracy.idxmax()]
+        best = rows.iloc[int(rows.accuracy.argmax())]
         yield (
             f"**The highest is: {HEAD_NAMES[best.label]}** ({shape(rows)}). Each Conv4 is trained from scratch through "
             "its inductive head, as in their Algorithm 1, but by the `quick` recipe. Each head's scale is fitted."
