@@ -148,13 +148,16 @@ def together(found: Evidence) -> Iterator[str]:
     """The same controls, with the backbone trained through the head."""
     yield "### And when the backbone trains with the head?"
     for rows in found.runs("compare", ".*-end-to-end").values():
-        best = rows.iloc[int(rows.accuracy.argmax())]
+        names = rows.label.str.replace(r"\(n_shot=\d+\)|, n_shot=\d+", "", regex=True).map(HEAD_NAMES)
         yield (
-            f"**The highest is: {HEAD_NAMES[best.label]}** ({shape(rows)}). Each Conv4 is trained from scratch through "
-            "its inductive head, as in their Algorithm 1, but by the `quick` recipe. Each head's scale is fitted."
+            f"**Their head scores {rows.accuracy.iloc[0]:.2f}, and its controls {span(rows.accuracy.iloc[1:], '.2f')}** "
+            f"({shape(rows)}). Differences are from the highest row. "
+            "Each Conv4 is trained from scratch through its inductive head, as in their Algorithm 1, "
+            "but by the `quick` recipe. Each head's scale is fitted. The last two columns are the first seed's; a "
+            "generated c near 0 means that the head has made its ball flat."
         )
-        columns = {"head": rows.label.map(HEAD_NAMES), "accuracy": numbers(rows.accuracy)}
-        yield markdown(columns | {"against the highest": differences(rows), "% at the rim": numbers(rows.at_rim, 0)})
+        columns = {"head": names, "accuracy": numbers(rows.accuracy), "difference": differences(rows)}
+        yield markdown(columns | {"c": rows.c.map("{:.2g}".format, "ignore"), "% at the rim": numbers(rows.at_rim, 0)})
         yield method(rows)
 
 # %% ../../nbs/tools/08_gao.ipynb #26e1172f
