@@ -58,10 +58,11 @@ def _rival_wins(rows: pd.DataFrame, or_ties: bool = False) -> tuple[str, str]:
 def claims(found: Evidence) -> dict[str, tuple[str, str]]:
     """For each claim, how it fared and on how many comparisons."""
     balls = found.rows("sphere_vs_ball", "(cub|miniimagenet)-.*").query("head == 'poincare' and against.notna()")
-    wide, trial = balls[balls.dim >= 512], found.rows("curvature", r".*\dshot-.*")
+    wide, trial = balls[balls.dim >= 512], found.rows("curvature", r".*(\dshot-.*|longer-han)")
     saturated = int((wide.at_rim > 95).sum())
     rim = "not run" if wide.empty else "held" if saturated == len(wide) else "mixed" if saturated else "did not hold"
-    fitted = found.rows("compare").dropna(subset="fitted_scale").query("head == 'poincare' and against == 'sphere'")
+    fitted = pd.concat([found.rows("compare").dropna(subset="fitted_scale"), found.rows("temperature")])
+    fitted = fitted.query("head == 'poincare' and against == 'sphere'")
     without, choices = found.rows("curvature", ".*-without-han"), found.rows("preference", r".*\dshot-inductive")
     p = choices[choices.queries == "shuffled"].p
     fresh = choices[choices.queries == "fresh"].reindex(columns=["mean", "ci95"])
@@ -74,7 +75,7 @@ def claims(found: Evidence) -> dict[str, tuple[str, str]]:
         "Moreira: balls of 512 features or more end at the rim": (rim, f"{saturated} of {len(wide)} do"),
         "Moreira: the sphere does at least as well as the ball, at the paper's scales": _rival_wins(balls, True),
         "Moreira: it still does when every scale is fitted": _rival_wins(fitted, True),
-        "Gao: the head beats plain prototypes on a sphere, inductive": beats("sphere", ".*-inductive"),
+        "Gao: the head beats plain prototypes on a sphere, inductive": beats("sphere", ".*-(inductive|longer-han)"),
         "Gao: it does so when transductive": beats("sphere", ".*-transductive"),
         "Gao: with HAN, generating c beats fixing it": beats("ccg_han(curvature=fixed)"),
         "Gao: the ball beats the same head in flat space": beats("ccg_han(geometry=euclidean)"),

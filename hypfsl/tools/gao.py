@@ -127,8 +127,9 @@ def gain(found: Evidence) -> Iterator[str]:
         f"{gains['-transductive']} when it may use the queries. It beats itself on a sphere in "
         f"{(spheres.outcome == 'worse').sum()} of {len(spheres)} cells.** All heads train on the same episodes, half "
         "of them uneven, and each ball has the length of its features chosen on validation. That can still put its "
-        "points on one shell. [The lesson](../8_studies/08_curvature.ipynb) explains the controls, and the table "
-        "counts the cells with each outcome."
+        "points on one shell. The features come from a cosine classifier, which may not suit flat space. "
+        "[The lesson](../8_studies/08_curvature.ipynb) explains the controls, and the table counts the cells with "
+        "each outcome."
     )
     yield from (image("gao", "The controls against Gao et al.'s head"), _tally(table), *_each_cell(table))
     yield from (*_uneven(table), *_preference(found), method(table))

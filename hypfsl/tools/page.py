@@ -18,7 +18,19 @@ from .book import LADDER
 from .evidence import Evidence, claims
 from .gao import ablation, gain, reproduced, together
 from .pictures import best_rivals
-from .words import DATA, differences, image, map_name, markdown, method, numbers, shape, space_name
+from hypfsl.tools.words import (
+    BACKBONES,
+    DATA,
+    differences,
+    image,
+    map_name,
+    markdown,
+    method,
+    numbers,
+    shape,
+    space_name,
+    span,
+)
 
 # %% ../../nbs/tools/08_page.ipynb #5ea97373
 PAGE, PREDICT_PAGE = Path("nbs/manual/results.md"), Path("nbs/manual/predict.md")
@@ -89,12 +101,15 @@ def _scale(found: Evidence) -> Iterator[str]:
     for name, rows in found.runs("temperature").items():
         search = found.rows("temperature_search", name).groupby("family")
         moves, tried = search.val_accuracy.agg(lambda x: x.max() - x.min()).max(), search.scale.agg(["min", "max"])
-        yield f"**The scale alone moves one head by up to {moves:.1f} points** on validation ({shape(rows)})."
+        yield (
+            f"**The scale alone moves one head by up to {moves:.1f} points** on validation, and at their best scales "
+            f"the heads score {span(rows.accuracy, '.2f')} ({shape(rows)}, {rows.steps.max():,.0f} steps each)."
+        )
         yield image(f"{name}.temperature_search", "Validation accuracy against scale")
         at_end = [row.scale in tried.loc[[row.label]].to_numpy() for row in rows.itertuples()]
         scales = [f"{s:g}{', at an end of the grid' if end else ''}" for s, end in zip(rows.scale, at_end, strict=True)]
-        yield markdown({"head": rows.label, "best scale": scales, "test accuracy there": numbers(rows.accuracy)})
-        yield found.verdict(name) or "This run has no interval over classes, so it decides nothing between the heads."
+        columns = {"head": rows.label, "best scale": scales, "test accuracy there": numbers(rows.accuracy)}
+        yield markdown(columns | {"against the sphere": differences(rows), "% at the rim": numbers(rows.at_rim, 0)})
         yield method(rows)
 
 # %% ../../nbs/tools/08_page.ipynb #501fdbc3
@@ -148,12 +163,16 @@ def _speed(found: Evidence) -> Iterator[str]:
         )
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
+        yield "The rows in bf16 are from a newer CPU, which is two or three times as fast."
         columns: dict[str, Any] = {
             "pretrained on": rows.dataset.map(DATA),
+            "backbone": rows.backbone.map(BACKBONES),
             "recipe": rows.recipe,
             "features": rows.dim,
         }
-        columns |= {"shots": rows.n_shot, "CPU minutes": numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)}
+        minutes = numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)
+        precisions = [", in bf16" if "bf16" in hardware else "" for hardware in rows.hardware]
+        columns |= {"shots": rows.n_shot, "CPU minutes": map("".join, zip(minutes, precisions, strict=True))}
         yield markdown(columns | {"validation": numbers(rows.val_accuracy), "test": numbers(rows.accuracy)})
         yield method(rows)
     if len(steps := found.rows("train", "cub-ladder-.*")):
