@@ -101,4 +101,4 @@ class LearnedHead(Head):
             self.log_sharpness.data.fill_(value)
             return float(loss())
 
-        self.log_sharpness.data.fill_(min((value / 4 for value in range(-28, 17)), key=loss_at))
+        self.log_sharpness.data.fill_(min((value / 4 for value in range(-28, 49)), key=loss_at))

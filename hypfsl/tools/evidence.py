@@ -63,7 +63,10 @@ def claims(found: Evidence) -> dict[str, tuple[str, str]]:
     rim = "not run" if wide.empty else "held" if saturated == len(wide) else "mixed" if saturated else "did not hold"
     fitted = pd.concat([found.rows("compare").dropna(subset="fitted_scale"), found.rows("temperature")])
     fitted = fitted.query("head == 'poincare' and against == 'sphere'")
-    without, choices = found.rows("curvature", ".*-without-han"), found.rows("preference", r".*\dshot-inductive")
+    without = pd.concat([found.rows("curvature", ".*-without-han"), found.rows("ablation")])
+    one_c = without[(without.label == WITHOUT_HAN[1]) | without.label.astype(str).str.endswith("no HAN, one c")]
+    tempered = without[without.label.astype(str).str.contains("temperature")]
+    choices = found.rows("preference", r".*\dshot-inductive")
     p = choices[choices.queries == "shuffled"].p
     fresh = choices[choices.queries == "fresh"].reindex(columns=["mean", "ci95"])
     gains = (fresh["mean"] > fresh.ci95).map({True: "better", False: "undecided"})
@@ -80,7 +83,8 @@ def claims(found: Evidence) -> dict[str, tuple[str, str]]:
         "Gao: with HAN, generating c beats fixing it": beats("ccg_han(curvature=fixed)"),
         "Gao: the ball beats the same head in flat space": beats("ccg_han(geometry=euclidean)"),
         "Gao: the ball beats the same head on the sphere": beats("ccg_han(geometry=sphere)"),
-        "Gao: without HAN, a c for each class beats one c": _rival_wins(without[without.label == WITHOUT_HAN[1]]),
+        "Gao: without HAN, a c for each class beats one c": _rival_wins(one_c),
+        "Gao: it also beats a sphere with a temperature for each class": _rival_wins(tempered),
         "Gao: a task's best c suits it better than another task's does": _judge(
             (p < 0.05).map({True: "better", False: "undecided"}), ("better",)
         ),

@@ -198,6 +198,12 @@ def ablation(found: Evidence) -> Iterator[str]:
         names = list(dict.fromkeys(rows.label.str.partition(": ")[2]))
         main = [name for name in names if not (name.startswith("m=") or name.endswith("statistic"))]
         yield _ablation_table(rows, main)
+        one, tempered = (rows[rows.label.str.contains(words)] for words in ("no HAN, one c", "a temperature"))
+        yield (
+            f"Without HAN, against a c for each class (inductive; transductive): "
+            f"one c is {'; '.join(differences(one))}. "
+            f"A sphere with a temperature for each class is {'; '.join(differences(tempered))}."
+        )
         yield _folded("Neighbours and statistics", _ablation_table(rows, [x for x in names if x not in main]))
         moved = found.rows("disturbance", name).query("factor != 1")
         yield (
