@@ -22,8 +22,8 @@ class Evidence:
     def rows(self, table: str, runs: str = ".*") -> pd.DataFrame:
         """The rows of the runs whose names match. The usual columns are there even if nothing has run."""
         found = self.tables.get(table, pd.DataFrame())
-        usual = "run label head dim against outcome difference at_rim seeds fitted_scale note first second queries p"
-        found = found.reindex(columns=[*dict.fromkeys([*found.columns, *usual.split()])])
+        usual = "run label head dim against outcome difference difference_claim95 at_rim seeds fitted_scale note"
+        found = found.reindex(columns=[*dict.fromkeys([*found.columns, *usual.split(), "queries", "p"])])
         return found.loc[found.run.astype(str).str.fullmatch(runs).astype(bool)]
 
     def runs(self, table: str, runs: str = ".*") -> dict[str, pd.DataFrame]:
@@ -52,7 +52,8 @@ def _judge(outcomes: pd.Series, good: tuple[str, ...]) -> tuple[str, str]:
 
 def _rival_wins(rows: pd.DataFrame, or_ties: bool = False) -> tuple[str, str]:
     rows = rows[rows.seeds > 1] if (rows.seeds > 1).any() else rows
-    return _judge(rows.outcome, ("worse", "equivalent") if or_ties else ("worse",))
+    outcomes = rows.outcome.mask(rows.difference_claim95 < 0.01, "undecided")
+    return _judge(outcomes, ("worse", "equivalent") if or_ties else ("worse",))
 
 
 def claims(found: Evidence) -> dict[str, tuple[str, str]]:

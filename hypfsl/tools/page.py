@@ -189,7 +189,10 @@ def _sections(found: Evidence) -> Iterator[str]:
         "interval and full command."
     )
     yield "## Which claims held?"
-    yield "A comparison counts only if its interval decides it. A tie, within a point, counts against a claim to beat."
+    yield (
+        "A comparison counts only if its interval decides it. A tie, within a point, counts against a claim to beat, "
+        "unless both heads kept the same initial weights."
+    )
     judged = claims(found)
     yield markdown(
         {"claim": judged, "here": [c[0] for c in judged.values()], "evidence": [c[1] for c in judged.values()]}
