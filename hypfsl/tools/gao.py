@@ -150,8 +150,9 @@ def together(found: Evidence) -> Iterator[str]:
     yield "### And when the backbone trains with the head?"
     for rows in found.runs("compare", ".*-end-to-end").values():
         names = rows.label.str.replace(r"\(n_shot=\d+\)|, n_shot=\d+", "", regex=True).map(HEAD_NAMES)
+        theirs, controls = rows.accuracy.iloc[0], rows.accuracy.iloc[1:]
         yield (
-            f"**Their head scores {rows.accuracy.iloc[0]:.2f}, and its controls {span(rows.accuracy.iloc[1:], '.2f')}** "
+            f"**Their head scores {theirs:.2f}, and its controls {span(controls, '.2f')}** "
             f"({shape(rows)}). Differences are from the highest row. "
             "Each Conv4 is trained from scratch through its inductive head, as in their Algorithm 1, "
             "but by the `quick` recipe. Each head's scale is fitted. The last two columns are the first seed's; a "
