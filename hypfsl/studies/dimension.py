@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 
 from .contest import examine, study, train_all
 from .reports import Findings, Report, new_figure, plain
-from .summary import describe, failures, listed, raw_tables, tabulate
+from .summary import describe, failures, few_classes, listed, raw_tables, tabulate
 from ..training.bank import Bank, Exam
 from ..training.episodic import full_heads
 from ..training.parameters import Several, Sweep
@@ -96,7 +96,8 @@ def dimension(config: DimensionConfig) -> Report:
             f"{first.dataset}, {first.n_way}-way {first.n_shot}-shot; 95% intervals over seeds, classes and episodes"
         )
         figure.suptitle(plain(title), size=10)
-        verdict, complete = where_it_helps(table) + failures(results), len(results) == len(entries)
+        verdict = " ".join([where_it_helps(table), *few_classes(next(iter(results.values())))]) + failures(results)
+        complete = len(results) == len(entries)
         return Findings(
             table, verdict, describe(table), {"dimension": figure}, raw_tables(results, config.margin), complete
         )

@@ -193,3 +193,11 @@ def test_a_table_keeps_names_as_text(mine, shell, tmp_path, monkeypatch):
     if shutil.which("pdflatex"):
         (tmp_path / "t.tex").write_text(rf"\documentclass{{article}}\begin{{document}}{latex}\end{{document}}")
         subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], check=True, capture_output=True)
+
+
+def test_a_map_of_few_classes_says_that_it_holds_for_them_alone(tmp_path):
+    np.savez(
+        tmp_path / "noise.npz", features=np.random.default_rng(0).normal(size=(500, 8)), labels=np.arange(500) % 25
+    )
+    small = {"dims": [2], "seeds": 1, "steps": 2, "episodes": 50, "val_episodes": 5, "split_rule": "shuffle"}
+    assert "too few" in hypfsl.run("dimension", dataset=tmp_path / "noise.npz", out=tmp_path / "run", **small).verdict

@@ -24,6 +24,7 @@ from hypfsl.studies.compare import CompareConfig
 from hypfsl.tools.cli import main
 from hypfsl.training import loop, sweeps
 from hypfsl.training.bank import Bank
+from hypfsl.training.episodic import validation
 from hypfsl.training.model import Blueprint, Model, read_tensors, write_tensors
 from hypfsl.training.parameters import PretrainConfig, TrainConfig
 from hypfsl.training.plan import resolve
@@ -77,6 +78,11 @@ def test_a_time_limit_or_a_full_disk_loses_nothing(tmp_path, tiny, monkeypatch, 
     if kind == "frozen":
         backbone = hypfsl.run("pretrain", out=tmp_path / "backbone", **tiny, epochs=1).folder
         options = tiny | {"backbone": backbone, "head": "set_han", "transductive": True, "steps": 30, "val_every": 10}
+
+        def by_growth(model, *rest):  # thirty steps need not raise the accuracy, and the kept weights must be trained
+            return validation(model, *rest) | {"val_accuracy": model.head.projection.up.weight.norm().item()}
+
+        monkeypatch.setattr("hypfsl.training.episodic.validation", by_growth)
     name = "train" if kind == "frozen" else kind
     alone = hypfsl.run(name, out=tmp_path / "alone", **options).folder
     assert not hypfsl.run(name, out=tmp_path / "run", time_limit=1e-9, **options).complete
