@@ -64,6 +64,7 @@ class SphereVsBallConfig(Sweep):
     n_shot: PositiveInt | None = Field(None, description="None: 5 on CUB, else 1")  # type: ignore[assignment]
     dims: Several[PositiveInt] = Field([1024, 512, 256, 128], description="the widths, in the order to train them")
     curvatures: Several[float] | None = Field(None, description="a ball for each; None: the paper's two")
+    flat: bool = Field(True, description="train flat space too")
 
 
 def width_figure(table: pd.DataFrame) -> "Figure":
@@ -87,6 +88,7 @@ def sphere_vs_ball(config: SphereVsBallConfig) -> Report:
     shot, curvatures = next(((n, cs) for name, n, cs in _TABLES if name == config.dataset), (1, (0.05, 0.01)))
     config = config.model_copy(update={"n_shot": config.n_shot or shot})
     heads = full_heads(config, _spaces(config.curvatures or ([config.c] if config.c is not None else curvatures)))
+    heads = heads if config.flat else heads[1:]
     dims = [config.dim] if config.dim and "dim" in config.model_fields_set else config.dims
     entries = {f"{dim} {head}": {"head": head, "dim": dim} for dim in dims for head in heads}
     bank = Bank(config)

@@ -90,6 +90,11 @@ PLAN: _Plan = {
     **{f"cub-ladder-{number}": entry for number, entry in enumerate(LADDER.values())},
     "cifar_fs-conv4": ("pretrain", {"dataset": "cifar_fs", "dim": 256, "epochs": 30, "turns": False, **_PAPER}),
     "cifar_fs-pretrain-256": ("pretrain", {"dataset": "cifar_fs", "dim": 256}),
+    **{
+        f"{dataset}-train-{recipe}": ("train", {"dataset": dataset, "recipe": recipe})
+        for dataset in ("glyphs", "omniglot", "cifar_fs")
+        for recipe in ("quick", "paper")
+    },
     **_gao("cub-conv4", _ON_CUB),
     "cub-without-han": ("curvature", _ON_CUB | {"heads": WITHOUT_HAN, "seeds": 3, "episodes": 5000, "val_every": 200}),
     "tree-dimension": ("dimension", {"dims": [2, 4, 8]}),
@@ -119,7 +124,10 @@ PLAN: _Plan = {
     **_pretrained_gao("cifar_fs", "bigresnet12"),
     "cub-temperature": ("temperature", _CUB),
     # These take a CPU hours or days.
-    "cub-paper-128": ("sphere_vs_ball", {"dataset": "cub", "dims": [128], "curvatures": [0.01], **_PAPER}),
+    "cub-paper-128": (
+        "sphere_vs_ball",
+        {"dataset": "cub", "dims": [128], "curvatures": [0.01], "flat": False, **_PAPER},
+    ),
     "cub-paper-1024": ("sphere_vs_ball", {"dataset": "cub", "dims": [1024], **_PAPER}),
     "gpu-speed": ("speed", {"device": "cuda"}),
     **_pretrained_gao("miniimagenet", "bigresnet12"),

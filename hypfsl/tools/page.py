@@ -56,6 +56,21 @@ def _paper_table(name: str, rows: pd.DataFrame) -> Iterator[str]:
     yield method(rows)
 
 
+def _both_recipes(rows: pd.DataFrame, quick: pd.DataFrame) -> Iterator[str]:
+    """A run of the `paper` recipe, beside the same cells of the `quick` table."""
+    quick = quick.set_index("label").loc[rows.label]
+    gaps, saved = rows.accuracy - rows.paper_accuracy, quick.accuracy.to_numpy() - rows.accuracy
+    yield (
+        f"**By the authors' own recipe, at {rows.dim.iloc[0]} features, our cells differ from the paper's by "
+        f"{span(gaps, '+.1f')} points, and `quick` differs from ours by {span(saved, '+.1f')}** ({shape(rows)}). "
+        f"Each took {span(rows.cpu_minutes, '.0f')} CPU minutes."
+    )
+    columns = {"space": rows.label.map(space_name), "the paper's figure": numbers(rows.paper_accuracy)}
+    for recipe, cells in (("paper", rows), ("quick", quick)):
+        columns |= {f"`{recipe}`": numbers(cells.accuracy), f"against the sphere, `{recipe}`": differences(cells)}
+    yield from (markdown(columns), method(rows))
+
+
 def _moreira(found: Evidence) -> Iterator[str]:
     yield "## Did we reproduce Moreira et al.?"
     yield (
@@ -65,9 +80,11 @@ def _moreira(found: Evidence) -> Iterator[str]:
     for name in ("cub", "miniimagenet"):
         if len(rows := found.rows("sphere_vs_ball", f"{name}-table-.*")):
             yield from _paper_table(name, rows)
-    for rows in found.runs("sphere_vs_ball", ".*-(seeds|paper)-.*").values():
-        first = rows.iloc[0]
-        yield f"**At {first.dim} features, by the `{first.recipe}` recipe** ({shape(rows)}):"
+    for name, rows in found.runs("sphere_vs_ball", ".*-paper-.*").items():
+        if len(quick := found.rows("sphere_vs_ball", name.replace("paper", "table"))):
+            yield from _both_recipes(rows, quick)
+    for rows in found.runs("sphere_vs_ball", ".*-seeds-.*").values():
+        yield f"**Over several seeds, at {rows.dim.iloc[0]} features** ({shape(rows)}):"
         columns = {"space": rows.label.map(space_name), "accuracy": numbers(rows.accuracy)}
         yield markdown(columns | {"against the sphere": differences(rows), "% at the rim": numbers(rows.at_rim, 0)})
         yield method(rows)
@@ -78,11 +95,12 @@ def _rim(found: Evidence) -> Iterator[str]:
         return [" / ".join(numbers(row)) for row in balls[[f"{prefix}r_{x}" for x in ("min", "avg", "max")]].to_numpy()]
 
     yield "## Born at the rim?"
-    balls = found.rows("sphere_vs_ball", ".*-table-.*").query("head == 'poincare'").sort_values(["dim"], kind="stable")
-    if len(balls):
+    if len(balls := found.rows("sphere_vs_ball", ".*-(table|paper)-.*").query("head == 'poincare'")):
+        balls = balls.sort_values(["recipe", "dataset", "dim"], ascending=[False, True, True], kind="stable")
         born = (balls.r_start > 0.98 * balls.r_rim).sum()
         yield f"**{born} of those {len(balls)} balls have a mean radius within 2% of the rim before their first step.**"
-        columns: dict[str, Any] = {"data": balls.dataset.map(DATA), "features": balls.dim, "c": balls.c}
+        columns: dict[str, Any] = {"data": balls.dataset.map(DATA), "recipe": balls.recipe}
+        columns |= {"features": balls.dim, "c": balls.c}
         columns |= {"mean radius at step 0": numbers(balls.r_start), "at the end: least / mean / most": radii("")}
         yield markdown(columns | {"the paper's": radii("paper_"), "% at the rim": numbers(balls.at_rim, 0)})
     for name, rows in found.runs("rim").items():
@@ -161,6 +179,9 @@ def _speed(found: Evidence) -> Iterator[str]:
             markdown({"job": job, "times as fast": ranges, "as": against, "precision": precision}),
             method(rows),
         )
+
+
+def _time_to_accuracy(found: Evidence) -> Iterator[str]:
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
         yield "The rows in bf16 are from a newer CPU, which is two or three times as fast."
@@ -175,6 +196,11 @@ def _speed(found: Evidence) -> Iterator[str]:
         columns |= {"shots": rows.n_shot, "CPU minutes": map("".join, zip(minutes, precisions, strict=True))}
         yield markdown(columns | {"validation": numbers(rows.val_accuracy), "test": numbers(rows.accuracy)})
         yield method(rows)
+    if len(rows := found.rows("train", ".*-train-.*")):
+        yield "Is `quick` fitted to CUB? These train the sphere on episodes, and `paper` is a conventional recipe here."
+        columns = {"data": [shape(rows.loc[[index]]) for index in rows.index], "recipe": rows.recipe}
+        columns |= {"CPU minutes": numbers(rows.cpu_minutes, 1), "validation": numbers(rows.val_accuracy)}
+        yield from (markdown(columns | {"test": numbers(rows.accuracy)}), method(rows))
     if len(steps := found.rows("train", "cub-ladder-.*")):
         yield f"Short runs on CUB add one change each: {listed(list(LADDER)[1:])}."
         yield from (image("ladder", "What each change buys"), method(steps, found.rows("pretrain", "cub-ladder-.*")))
@@ -197,7 +223,7 @@ def _sections(found: Evidence) -> Iterator[str]:
     yield markdown(
         {"claim": judged, "here": [c[0] for c in judged.values()], "evidence": [c[1] for c in judged.values()]}
     )
-    for section in (_moreira, _rim, _scale, reproduced, gain, together, ablation, _map, _speed):
+    for section in (_moreira, _rim, _scale, reproduced, gain, together, ablation, _map, _speed, _time_to_accuracy):
         parts = list(section(found))
         yield from parts if len(parts) > 1 else [*parts, "Not run."]
     yield "## What has not run?"

@@ -123,6 +123,7 @@ def test_a_finished_run_is_read_without_a_lock_and_a_damaged_one_is_named(tmp_pa
     ("name", "options", "labels"),
     [
         ("sphere_vs_ball", {"dims": 8, "curvatures": 1}, ["8 euclidean", "8 poincare(c=1.0)", "8 sphere"]),
+        ("sphere_vs_ball", {"dims": 8, "curvatures": 1, "flat": False}, ["8 poincare(c=1.0)", "8 sphere"]),
         ("curvature", {"heads": "set_han"}, ["set_han"]),
     ],
 )
