@@ -53,6 +53,11 @@ def _paper_table(name: str, rows: pd.DataFrame) -> Iterator[str]:
         pairs = {row.dim: f"{row.accuracy:.2f} ({row.paper_accuracy:.2f})" for row in cells.itertuples()}
         columns[str(space)] = [pairs.get(dim) for dim in rows.dim.unique()]
     yield markdown(columns | {"the paper's order": ["holds" if holds else "does not hold" for holds in same]})
+    means = gaps.groupby(rows.space, sort=False).mean()
+    yield (
+        f"On average, ours less the paper's is {'; '.join(f'{gap:+.1f} for {space}' for space, gap in means.items())}. "
+        "Our recipe, our copy and the one seed all enter these, so a lead larger than the paper's says little."
+    )
     yield method(rows)
 
 
