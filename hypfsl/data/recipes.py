@@ -102,9 +102,9 @@ GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 500, 12)
 OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 2500, 15)
 CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 36)
 MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8)
-# Its episodes see each image six times, so they underfit: larger images, milder crops and a lower rate help.
-_UNDERFIT = {"sizes": (32, 32, 48, 48, 64), "crop": 0.5, "lr": 0.02, "train_way": 8, "train_query": 3}
-MINIIMAGENET = replace(MINIIMAGENET, quick=replace(MINIIMAGENET.quick, **_UNDERFIT))
+# Its episodes see each image six times, so they underfit. These settings did better on validation.
+_MILD = replace(MINIIMAGENET.quick, sizes=(32, 32, 48, 48, 64), crop=0.5, lr=0.02, train_way=8, train_query=3)
+MINIIMAGENET = replace(MINIIMAGENET, quick=_MILD)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)
 CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 3000, 11)
 FOLDER = _recipes(_FOLDER, _sgd(_FOLDER, 60), _QUICK_PHOTOS, 1500, 60)
