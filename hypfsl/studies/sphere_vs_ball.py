@@ -115,19 +115,12 @@ def _verdict(table: pd.DataFrame) -> str:
     balls = table[(table["head"] == "poincare") & table.against.notna()]
     if balls.empty:
         return "No ball has a sphere to be compared with yet."
-    counts = balls.outcome.value_counts()
-    words = {
-        "better": "beat",
-        "worse": "lose to",
-        "equivalent": "are equivalent to",
-        "undecided": "are undecided against",
-    }
-    outcomes = ", ".join(
-        f"{counts[key]} {text} the sphere of their width" for key, text in words.items() if key in counts
-    )
+    counts, known = balls.outcome.value_counts(), ("better", "worse", "equivalent", "undecided")
+    outcomes = ", ".join(f"{outcome} in {counts[outcome]}" for outcome in known if outcome in counts)
     scales = "fitted" if table.fitted_scale.notna().any() else "the paper's, not fitted"
     seeds = " One seed says nothing of the next." if table.seeds.max() == 1 else ""
     return (
-        f"Of {len(balls)} balls on {table.dataset.iloc[0]}, {(balls.at_rim > 95).sum()} have over 95% of their points "
-        f"at the rim; {outcomes or 'none is evidence'}. The scales are {scales}.{seeds}"
+        f"On {table.dataset.iloc[0]}, the ball has over 95% of its points at the rim in {(balls.at_rim > 95).sum()} of "
+        f"{len(balls)} comparisons. Against the sphere of its width, it is {outcomes or 'not yet judged'}. "
+        f"The scales are {scales}.{seeds}"
     )
