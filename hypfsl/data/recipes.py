@@ -8,7 +8,7 @@ __all__ = ['Optimiser', 'Decay', 'Classifier', 'RATES', 'GLYPHS', 'OMNIGLOT', 'C
 
 # %% ../../nbs/2_data/09_recipes.ipynb #863e032f
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 # %% ../../nbs/2_data/09_recipes.ipynb #20bf32ee
 Optimiser = Literal["adam", "sgd", "muon"]
@@ -48,6 +48,7 @@ class Recipe:
     batch_size: int = 256
     weight_decay: float = 0.0
     classifier: Classifier = "linear"
+    classifier_scale: float = 8.0
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,21 @@ _QUICK_PHOTOS = replace(_QUICK, sizes=(24, 32, 32, 48, 64), crop=0.3, flip=True,
 _QUICK_CIFAR = replace(_QUICK_PHOTOS, sizes=(32,), crop=1.0, shift=0.125, batch_size=64)  # already small
 
 
-def _recipes(paper: Recipe, pretraining: Recipe, quick: Recipe, steps: int, epochs: int) -> Recipes:
+# What did better on one data set's validation classes, for one kind of training.
+_MINI_EPISODES = {"sizes": (32, 32, 48, 48, 64), "crop": 0.5, "lr": 0.02, "train_way": 8, "train_query": 3}
+_CUB_CLASSIFIER = {"sizes": (32, 32, 48, 48, 64), "crop": 0.15, "lr": 0.03, "classifier_scale": 18.0}
+
+
+def _recipes(
+    paper: Recipe, pretraining: Recipe, quick: Recipe, steps: int, epochs: int, /, **tuned: dict[str, Any]
+) -> Recipes:
+    """`tuned` has changes to single recipes, under their names."""
     quick = replace(quick, dim=paper.dim, steps=steps, epochs=epochs)
     # A classifier learns its images sooner than episodes do, so it gets harder crops.
     classifier = replace(quick, crop=quick.crop - 0.1) if quick.crop < 1 else quick
     resnet = replace(classifier, batch_size=128)  # Muon costs more on large kernels, and so takes fewer steps
-    return Recipes(paper, pretraining, quick, classifier, resnet)
+    recipes = Recipes(paper, pretraining, quick, classifier, resnet)
+    return replace(recipes, **{name: replace(getattr(recipes, name), **changes) for name, changes in tuned.items()})
 
 
 _GLYPHS, _OMNIGLOT = replace(_CHARACTERS, steps=600), replace(_CHARACTERS, steps=3000, turns=True)
@@ -100,11 +110,8 @@ _FOLDER = replace(_PHOTOS, crop=0.4, steps=1000)
 
 GLYPHS = _recipes(_GLYPHS, _sgd(_GLYPHS, 12), _QUICK_CHARACTERS, 500, 12)
 OMNIGLOT = _recipes(_OMNIGLOT, _sgd(_OMNIGLOT, 20, True), replace(_QUICK_CHARACTERS, turns=True), 2500, 15)
-CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 36)
-MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8)
-# Its episodes see each image six times, so they underfit. These settings did better on validation.
-_MILD = replace(MINIIMAGENET.quick, sizes=(32, 32, 48, 48, 64), crop=0.5, lr=0.02, train_way=8, train_query=3)
-MINIIMAGENET = replace(MINIIMAGENET, quick=_MILD)
+CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 30, quick_pretraining=_CUB_CLASSIFIER)
+MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8, quick=_MINI_EPISODES)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)
-CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 3000, 11)
+CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 6000, 11)
 FOLDER = _recipes(_FOLDER, _sgd(_FOLDER, 60), _QUICK_PHOTOS, 1500, 60)

@@ -60,7 +60,7 @@ def _table(dataset: str) -> _Plan:
 
 _PAPER, _CUB = {"recipe": "paper"}, {"dataset": "cub", "n_shot": 5}
 _OMNIGLOT = {"dataset": "omniglot", "n_way": 20, "val_every": 500, **_PAPER}
-_TIMED = [(RUNS / name).as_posix() for name in ("cub-pretrain-1024", "cub-table-1024/sphere-dim=1024-seed0")]
+_TIMED = [(RUNS / name).as_posix() for name in ("cub-pretrain-1024", "cub-episodes-1024")]
 _ON_CUB, _DINO = _on("cub", "cub-pretrain-256"), "timm/vit_small_patch14_dinov2.lvd142m"
 _ON_MINI = _on("miniimagenet", "miniimagenet-conv4")
 _LONGER = {"steps": 1250, "seeds": 3, "episodes": 5000, "val_every": 250}  # the release's 10,000 episodes
@@ -68,14 +68,15 @@ _BIRDS = {"dataset": "cub", "per_class": 26, "episodes": 500}
 _FIFTY = _BIRDS | {"n_way": 50, "shots": [1, 1, 2, 5, 20], "uneven": True, "episodes": 20}
 _SCENES = {"dataset": "cub", "per_class": 9, "n_way": 10, "shots": [5], "episodes": 300}
 _SHORT = _CUB | {"dim": 128, "episodes": 2000}
-_SMALL = _SHORT | _PAPER | {"pad": False, "sizes": [24, 32, 32, 48, 64], "crop": 0.3, "jitter": 0.1}
+_MILD = _SHORT | {"sizes": [24, 32, 32, 48, 64], "crop": 0.3, "jitter": 0.1}
+_SMALL = _MILD | _PAPER | {"pad": False}
 _ROTATED = {"train_way": 12, "train_shot": 3, "train_query": 1, "rotate": True}
 LADDER: _Plan = {  # each adds one change to the one before, and takes about as long
     "the paper's recipe": ("train", _SHORT | _PAPER | {"pad": False, "steps": 80, "val_every": 40}),
     "small images, mild crops": ("train", _SMALL | {"steps": 300, "val_every": 150}),
     "rotated episodes": ("train", _SMALL | _ROTATED | {"steps": 600, "val_every": 300}),
     "Muon": ("train", _SHORT | {"steps": 600, "val_every": 300}),
-    "a cosine classifier": ("pretrain", _SHORT | {"epochs": 5}),
+    "a cosine classifier": ("pretrain", _MILD | {"epochs": 5, "lr": 0.035}),
 }
 PLAN: _Plan = {
     "glyphs-compare": ("compare", {"steps": 300}),  # make demo
@@ -87,6 +88,7 @@ PLAN: _Plan = {
     "cub-short-temperature": ("temperature", _CUB | {"dim": 256, "steps": 600, "val_every": 600, "sizes": [32]}),
     "cub-pretrain-1024": ("pretrain", _CUB | {"dim": 1024}),
     "cub-pretrain-256": ("pretrain", _CUB | {"dim": 256}),
+    "cub-episodes-1024": ("train", _CUB | {"dim": 1024}),
     **{f"cub-ladder-{number}": entry for number, entry in enumerate(LADDER.values())},
     "cifar_fs-conv4": ("pretrain", {"dataset": "cifar_fs", "dim": 256, "epochs": 30, "turns": False, **_PAPER}),
     "cifar_fs-pretrain-256": ("pretrain", {"dataset": "cifar_fs", "dim": 256}),

@@ -62,18 +62,21 @@ def _paper_table(name: str, rows: pd.DataFrame) -> Iterator[str]:
 
 
 def _both_recipes(rows: pd.DataFrame, quick: pd.DataFrame) -> Iterator[str]:
-    """A run of the `paper` recipe, beside the same cells of the `quick` table."""
-    quick = quick.set_index("label").loc[rows.label]
-    gaps, saved = rows.accuracy - rows.paper_accuracy, quick.accuracy.to_numpy() - rows.accuracy
+    """A run of the `paper` recipe, beside the same cells of the `quick` table if those have run."""
+    recipes, beside = {"paper": rows}, ""
+    if len(quick):
+        recipes["quick"] = quick.set_index("label").loc[rows.label]
+        saved = recipes["quick"].accuracy.to_numpy() - rows.accuracy
+        beside = f", and `quick` differs from ours by {span(saved, '+.1f')}"
     yield (
         f"**By the authors' own recipe, at {rows.dim.iloc[0]} features, our cells differ from the paper's by "
-        f"{span(gaps, '+.1f')} points, and `quick` differs from ours by {span(saved, '+.1f')}** ({shape(rows)}). "
+        f"{span(rows.accuracy - rows.paper_accuracy, '+.1f')} points{beside}** ({shape(rows)}). "
         f"Each took {span(rows.cpu_minutes, '.0f')} CPU minutes."
     )
     columns = {"space": rows.label.map(space_name), "the paper's figure": numbers(rows.paper_accuracy)}
-    for recipe, cells in (("paper", rows), ("quick", quick)):
+    for recipe, cells in recipes.items():
         columns |= {f"`{recipe}`": numbers(cells.accuracy), f"against the sphere, `{recipe}`": differences(cells)}
-    yield from (markdown(columns), method(rows))
+    yield from (markdown(columns), method(*recipes.values()))
 
 
 def _moreira(found: Evidence) -> Iterator[str]:
@@ -86,8 +89,7 @@ def _moreira(found: Evidence) -> Iterator[str]:
         if len(rows := found.rows("sphere_vs_ball", f"{name}-table-.*")):
             yield from _paper_table(name, rows)
     for name, rows in found.runs("sphere_vs_ball", ".*-paper-.*").items():
-        if len(quick := found.rows("sphere_vs_ball", name.replace("paper", "table"))):
-            yield from _both_recipes(rows, quick)
+        yield from _both_recipes(rows, found.rows("sphere_vs_ball", name.replace("paper", "table")))
     for rows in found.runs("sphere_vs_ball", ".*-seeds-.*").values():
         yield f"**Over several seeds, at {rows.dim.iloc[0]} features** ({shape(rows)}):"
         columns = {"space": rows.label.map(space_name), "accuracy": numbers(rows.accuracy)}
@@ -175,9 +177,7 @@ def _speed(found: Evidence) -> Iterator[str]:
         )
         jobs = rows.assign(job=rows.task.str.replace(r"(features): .*", r"\1", regex=True).str.replace("cub", "CUB"))
         groups = jobs.groupby(["job", "precision"], sort=False)
-        ranges = groups.ratio.agg(
-            lambda x: " to ".join(dict.fromkeys(f"{r:.{1 if r < 10 else 0}f}" for r in (x.min(), x.max())))
-        )
+        ranges = groups.ratio.agg(lambda ratios: span(ratios.round(1).where(ratios < 10, ratios.round()), "g"))
         against = groups.baseline.agg(lambda x: "; ".join(x.unique()))
         job, precision = zip(*ranges.index, strict=True)
         yield from (

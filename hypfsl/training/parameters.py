@@ -207,6 +207,7 @@ class PretrainConfig(Fitting):
     batch_size: int | None = Field(None, ge=2, description="images in a step, over all shards")
     weight_decay: NonNegativeFloat | None = Field(None, description="for SGD")
     classifier: Classifier | None = Field(None, description="cosine or linear")
+    classifier_scale: PositiveFloat | None = Field(None, description="multiplies a cosine classifier's scores")
     width: float = Field(1.0, gt=0, le=4, description="multiplies the width of every layer")
 
 

@@ -17,13 +17,13 @@ from .plan import Plan, training_labels
 
 # %% ../../nbs/7_training/11_pretrain.ipynb #46443f27
 class _Cosine(nn.Linear):
-    def __init__(self, dim: int, n_classes: int) -> None:
+    def __init__(self, dim: int, n_classes: int, scale: float) -> None:
         super().__init__(dim, n_classes, bias=False)
+        self.scale = scale
         nn.init.normal_(self.weight, std=dim**-0.5)
 
     def forward(self, features: Tensor) -> Tensor:
-        scale = 8  # chosen on validation classes: a sharper classifier fits its own classes, and serves new ones worse
-        return scale * nn.functional.normalize(features) @ nn.functional.normalize(self.weight).T
+        return self.scale * nn.functional.normalize(features) @ nn.functional.normalize(self.weight).T
 
 
 def class_loss(scorer: nn.ModuleDict, features: Tensor, targets: Tensor) -> Tensor:
@@ -33,10 +33,11 @@ def class_loss(scorer: nn.ModuleDict, features: Tensor, targets: Tensor) -> Tens
 
 def pretraining_task(plan: Plan, bank: Bank) -> Task:
     """A new model, drawn from torch's generator, and all that the loop needs to train it as a classifier."""
-    model, kind = plan.new_model(bank), _Cosine if plan.recipe.classifier == "cosine" else nn.Linear
-    classifier = kind(model.head.dim, int(training_labels(bank, plan.recipe.turns).max()) + 1)
+    model, recipe = plan.new_model(bank), plan.recipe
+    shape = model.head.dim, int(training_labels(bank, recipe.turns).max()) + 1
+    classifier = _Cosine(*shape, recipe.classifier_scale) if recipe.classifier == "cosine" else nn.Linear(*shape)
     # The head is not trained, but its centre belongs with the best weights.
     scorer = nn.ModuleDict({"classes": classifier, "head": model.head}).to(bank.device)
     step = Step(model.backbone, scorer, class_loss, plan.augment, plan.bf16, plan.mode)
-    optimisers, feed = make_optimisers(plan.recipe, model.backbone, scorer, plan.bf16), epoch_feed(plan, bank)
+    optimisers, feed = make_optimisers(recipe, model.backbone, scorer, plan.bf16), epoch_feed(plan, bank)
     return Task(model, step, optimisers, feed, lambda: validation(model, bank, plan.exam), plan.schedule)

@@ -56,6 +56,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         was = {"recipe": "paper", "pad": False, "split_rule": "shuffle", "min_images": 1, "siblings": False}
         was |= {"fit_scale": False, "train_queries": "own"} if "steps" in record["parameters"] else {}
         was |= {"flat": True} if "curvatures" in record["parameters"] else {}
+        was |= {"classifier_scale": 8.0} if "classifier" in record["parameters"] else {}
         record["identity"], record["parameters"] = was | record["identity"], was | record["parameters"]
     return record
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from hypfsl.data.sets import ImageData, Split
 from hypfsl.studies.compare import CompareConfig
 from hypfsl.tools.cli import main
 from hypfsl.training import loop, sweeps
-from hypfsl.training.bank import Bank
+from hypfsl.training.bank import Bank, chosen_recipe
 from hypfsl.training.episodic import validation
 from hypfsl.training.model import Blueprint, Model, read_tensors, write_tensors
 from hypfsl.training.parameters import PretrainConfig, TrainConfig
@@ -287,6 +288,21 @@ def test_an_unfinished_run_of_release_0_1_resumes_under_its_own_command(tmp_path
     fresh = hypfsl.run("train", out=tmp_path / "fresh", recipe="paper", **asked)
     assert report.complete and report.table.recipe[0] == "paper"
     assert_close(*(pd.read_csv(r.folder / "log.csv").loss[1:].tolist() for r in (report, fresh)), rtol=0.05, atol=0)
+
+
+def test_a_run_stored_without_a_classifier_scale_resumes_at_8(tmp_path, tiny, monkeypatch):
+    options, run = tiny | {"epochs": 2, "batch_size": 256, "val_episodes": 200}, tmp_path / "run"
+    alone = hypfsl.run("pretrain", out=tmp_path / "alone", classifier_scale=8, **options).folder
+    assert not hypfsl.run("pretrain", out=run, time_limit=1e-9, **options).complete
+    record = json.loads((run / "config.json").read_text())
+    del record["identity"]["classifier_scale"], record["parameters"]["classifier_scale"]
+    (run / "config.json").write_text(json.dumps(record))
+    sharper = replace(chosen_recipe(PretrainConfig()), classifier_scale=20.0)
+    monkeypatch.setattr("hypfsl.training.plan.chosen_recipe", lambda config: sharper)
+    assert hypfsl.run("pretrain", out=run, **options).complete
+    assert_same_run(alone, run, rtol=0, atol=0)
+    classifier = task_of(PretrainConfig(**options)).step.scorer["classes"]
+    assert_close(classifier(3 * classifier.weight).diagonal(), torch.full([len(classifier.weight)], 20.0))
 
 
 @pytest.mark.parametrize("fault", ["raises", "disagrees", "raises later"])
