@@ -85,6 +85,7 @@ PLAN: _Plan = {
     **_table("cub"),
     "cub-seeds-256": ("sphere_vs_ball", {"dataset": "cub", "dims": [256], "seeds": 3}),
     "cub-rim": ("rim", _CUB | {"dim": 512, "steps": 800, "val_every": 200, "sizes": [32], "episodes": 2000}),
+    "cub-temperature": ("temperature", _CUB | {"dim": 256}),
     "cub-short-temperature": ("temperature", _CUB | {"dim": 256, "steps": 600, "val_every": 600, "sizes": [32]}),
     "cub-pretrain-1024": ("pretrain", _CUB | {"dim": 1024}),
     "cub-pretrain-256": ("pretrain", _CUB | {"dim": 256}),
@@ -119,12 +120,12 @@ PLAN: _Plan = {
     "cpu-features-speed": ("speed", {"device": "cpu", "tasks": "features"}),
     "cpu-training-speed": ("speed", {"device": "cpu", "tasks": "training", "runs": _TIMED}),
     **_table("miniimagenet"),
+    "miniimagenet-seeds-256": ("sphere_vs_ball", {"dataset": "miniimagenet", "dims": [256], "seeds": 3}),
     **_pretrained_gao("miniimagenet", "conv4", dim=256),
     "miniimagenet-longer-han": ("curvature", _ON_MINI | _LONGER | {"heads": ["ccg_han(rank=256)", "sphere"]}),
     "miniimagenet-ablation": ("ablation", _ON_MINI | {"seeds": 3, "episodes": 5000, "val_every": 200}),
     "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5], "head_lr": 0.003}),
     **_pretrained_gao("cifar_fs", "bigresnet12"),
-    "cub-temperature": ("temperature", _CUB),
     # These take a CPU hours or days.
     "cub-paper-128": (
         "sphere_vs_ball",
