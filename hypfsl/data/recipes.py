@@ -114,4 +114,4 @@ CUB = _recipes(_CUB, _sgd(_CUB, 400), _QUICK_PHOTOS, 3500, 30, quick_pretraining
 MINIIMAGENET = _recipes(_IMAGENET, _sgd(_IMAGENET, 80, True), _QUICK_PHOTOS, 5000, 8, quick=_MINI_EPISODES)
 TIEREDIMAGENET = _recipes(_TIERED, _sgd(_TIERED, 60, True), _QUICK_PHOTOS, 10_000, 3)
 CIFAR = _recipes(_CIFAR, _sgd(_CIFAR, 90, True, 1e-3), _QUICK_CIFAR, 6000, 11)
-FOLDER = _recipes(_FOLDER, _sgd(_FOLDER, 60), _QUICK_PHOTOS, 1500, 60)
+FOLDER = _recipes(_FOLDER, _sgd(_FOLDER, 60), _QUICK_PHOTOS, 1500, 60, quick_pretraining={"classifier_scale": 16.0})
