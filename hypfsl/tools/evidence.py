@@ -56,6 +56,13 @@ def _rival_wins(rows: pd.DataFrame, or_ties: bool = False) -> tuple[str, str]:
     return _judge(outcomes, ("worse", "equivalent") if or_ties else ("worse",))
 
 
+def _ball_against_sphere(rows: pd.DataFrame) -> pd.DataFrame:
+    """`compare` sets each head against its winner, so a ball that wins shows only in the sphere's row."""
+    ahead = rows.query("head == 'sphere' and against == 'poincare'")
+    turned = ahead.assign(outcome=ahead.outcome.replace({"worse": "better"}))
+    return pd.concat([rows.query("head == 'poincare' and against == 'sphere'"), turned])
+
+
 def claims(found: Evidence) -> dict[str, tuple[str, str]]:
     """For each claim, how it fared and on how many comparisons."""
     balls = found.rows("sphere_vs_ball", "(cub|miniimagenet)-.*").query("head == 'poincare' and against.notna()")
@@ -63,7 +70,6 @@ def claims(found: Evidence) -> dict[str, tuple[str, str]]:
     saturated = int((wide.at_rim > 95).sum())
     rim = "not run" if wide.empty else "held" if saturated == len(wide) else "mixed" if saturated else "did not hold"
     fitted = pd.concat([found.rows("compare").dropna(subset="fitted_scale"), found.rows("temperature")])
-    fitted = fitted.query("head == 'poincare' and against == 'sphere'")
     without = pd.concat([found.rows("curvature", ".*-without-han"), found.rows("ablation")])
     one_c = without[(without.label == WITHOUT_HAN[1]) | without.label.astype(str).str.endswith("no HAN, one c")]
     tempered = without[without.label.astype(str).str.contains("temperature")]
@@ -78,7 +84,7 @@ def claims(found: Evidence) -> dict[str, tuple[str, str]]:
     return {
         "Moreira: balls of 512 features or more end at the rim": (rim, f"{saturated} of {len(wide)} do"),
         "Moreira: the sphere does at least as well as the ball, at the paper's scales": _rival_wins(balls, True),
-        "Moreira: it still does when every scale is fitted": _rival_wins(fitted, True),
+        "Moreira: it still does when every scale is fitted": _rival_wins(_ball_against_sphere(fitted), True),
         "Gao: the head beats plain prototypes on a sphere, inductive": beats("sphere", ".*-(inductive|longer-han)"),
         "Gao: it does so when transductive": beats("sphere", ".*-transductive"),
         "Gao: with HAN, generating c beats fixing it": beats("ccg_han(curvature=fixed)"),

@@ -189,7 +189,7 @@ def _speed(found: Evidence) -> Iterator[str]:
 def _time_to_accuracy(found: Evidence) -> Iterator[str]:
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
-        yield "The rows in bf16 are from a newer CPU, which is two or three times as fast."
+        yield "The minutes come from several shared machines, on which one run's time can differ nearly twofold."
         columns: dict[str, Any] = {
             "pretrained on": rows.dataset.map(DATA),
             "backbone": rows.backbone.map(BACKBONES),
