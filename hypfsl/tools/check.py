@@ -44,15 +44,32 @@ def _task(device: str, streamed: bool = False, **changes: Any) -> Task:
 
 def _step(device: str, head: str, **changes: Any) -> str:
     tasks = _task("cpu", head=head, precision="float32"), _task(device, head=head, **changes)
-    if fault := disagreement(*(loss_and_gradient(t.step, t.feed(0, 1)(0), 16, t.step.mode) for t in tasks)):
+    if fault := disagreement(*(loss_and_gradient(t.step, t.feed(0, 1)(0), 16, t.step.compiled) for t in tasks)):
         raise ArithmeticError(fault)
     expected, found = (run_steps(task, 0, 6).cpu() for task in tasks)
     torch.testing.assert_close(found, expected, rtol=0.1, atol=0.05)
     return f"losses within {(found - expected).abs().max():.1g} of the CPU's"
 
 
+def _replayed(device: str, **changes: Any) -> str:
+    changes |= {"lr": 1e-5, "norm_lr": 1e-5, "precision": "float32", "steps": 16, "sizes": "16,20"}
+    moves = []
+    for compiled in (False, None):
+        task = _task(device, compiled=compiled, schedule="linear", **changes)
+        run_steps(task, 0, 2)  # Muon's first step also rescales the kernels, which would hide the rest
+        before = torch.cat([weight.detach().flatten() for weight in task.step.parameters()])
+        run_steps(task, 2, 6)
+        task.validate()
+        run_steps(task, 6, 16)
+        moves.append(torch.cat([weight.detach().flatten() for weight in task.step.parameters()]) - before)
+    error = float((moves[1] - moves[0]).norm() / moves[0].norm())
+    if not (task.replay and error < 0.1):
+        raise ArithmeticError(f"the weights' moves differ by {error:.1%}" if task.replay else "nothing was replayed")
+    return f"the weights' moves agree within {error:.1%}"
+
+
 def _resumed(device: str, scratch: Path) -> str:
-    options = _SMALL | {"device": device, "compiled": False}
+    options = _SMALL | {"device": device, "steps": 8, "val_every": 4}
     run("train", out=scratch / "stopped", time_limit=1e-9, **options)
     folders = [run("train", out=scratch / name, **options).folder for name in ("stopped", "whole")]
     stopped, whole = (pd.read_csv(folder / "log.csv").loss.iloc[-1] for folder in folders)
@@ -78,8 +95,11 @@ def _checks(device: str, scratch: Path, compiled: bool, timed: bool) -> Iterator
         yield f"eager step, {head}", partial(_step, device, head)
     yield "eager step, float32", partial(_step, device, "poincare", precision="float32")
     yield "streamed images", partial(_step, device, "poincare", streamed=True)
+    if device != "cpu":
+        for optimiser, head in {"adam": _HAN, "muon": "sphere(centre=True)", "sgd": "poincare(learn_c=True)"}.items():
+            yield f"replayed steps, {optimiser}, {head}", partial(_replayed, device, optimiser=optimiser, head=head)
     if compiled:
-        yield "compiled step, replayed on a GPU", partial(_step, device, "poincare", compiled=True)
+        yield "compiled step", partial(_step, device, "poincare", compiled=True)
         yield f"compiled step, streamed, {_HAN}", partial(_step, device, _HAN, compiled=True, streamed=True)
     yield "resumed run", partial(_resumed, device, scratch)
     yield "sweep", partial(_sweep, device, scratch)

@@ -216,11 +216,16 @@ def _plain_stepper(
 ) -> Callable[[], Cost]:
     optimiser = torch.optim.Adam(weight for weight in net.to(device).parameters() if weight.requires_grad)
 
-    def train() -> None:
-        for batch in islice(batches, steps):
+    def train(count: int) -> None:
+        for batch in islice(batches, count):
             plain.update(optimiser, *scores(*(part.to(device) for part in batch if isinstance(part, Tensor))))
 
-    return partial(call, train, device)
+    def timed() -> Cost:
+        if device.type == "cuda":  # use up the batches that eight workers made ready while ours was timed
+            train(16)
+        return call(partial(train, steps), device)
+
+    return timed
 
 
 def _plain_episodes(
@@ -245,7 +250,7 @@ def _steps(scale: float, device: torch.device, scratch: Path, precision: str, re
     common = {"dataset": str(folder), "device": str(device), "image_size": size, "crop": 0.08}
     common |= {"recipe": "paper", "precision": precision}  # the baselines' own batches and optimiser
     way, shot, dim = (30, 1, 1024) if large else (5, 5, 64)
-    steps, repeats = 200 if cuda else 1 if large else 4, 3 if cuda else 2
+    steps, repeats = 50 if cuda else 1 if large else 4, 2
 
     def episodic(head: str, way: int, shot: int, **changes: Any) -> Task:
         config = TrainConfig.parse(common | {"head": head, "train_way": way, "n_shot": shot, "steps": 20_000} | changes)
@@ -300,7 +305,7 @@ def _steps(scale: float, device: torch.device, scratch: Path, precision: str, re
     yield case(f"training episode: {backbone}, ccg_han", f"{way}-way 1-shot", "plain loop, our head", task, theirs)
 
     task.model.save(scratch)
-    frozen = episodic(head, way, 1, backbone=str(scratch), steps=600)
+    frozen = episodic(head, way, 1, backbone=str(scratch))
     theirs = plain_episodic(net.requires_grad_(False).eval(), make_head(head, task.model.head.dim), way, 1)
     yield case(
         f"training episode: frozen {backbone}, ccg_han", f"{way}-way 1-shot", "plain loop, our head", frozen, theirs, 5

@@ -171,5 +171,5 @@ def episodic_task(plan: Plan, bank: Bank) -> Task:
         return found | ({"scale": scorer.log_scale.exp().item()} if isinstance(scorer, Scaled) else {})
 
     optimisers = make_optimisers(plan.recipe, backbone, scorer, plan.bf16) if samplers else []
-    step = Step(backbone, scorer, loss, plan.augment, plan.bf16, plan.mode)
+    step = Step(backbone, scorer, loss, plan.augment, plan.bf16, plan.compiled)
     return Task(model, step, optimisers, feed, validate, plan.schedule)

@@ -10,7 +10,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -31,12 +31,13 @@ from ..data.augment import Augment
 from .feed import Batch, Feed
 from .model import Model, read_tensors, write_tensors
 from .plan import Schedule
+from .replay import Replay, all_ours
 from .runs import is_leader, n_processes
 
 # %% ../../nbs/7_training/09_loop.ipynb #a195a353
 @cache
-def _compiled(function: Callable[..., Tensor], mode: str | None) -> Callable[..., Tensor]:
-    return function if mode is None else torch.compile(function, mode=mode, dynamic=False)
+def _compiled(function: Callable[..., Tensor], compiled: bool) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False) if compiled else function
 
 
 def _features(backbone: nn.Module, augment: Augment, bf16: bool, size: int, batch: tuple[Any, ...]) -> Tensor:
@@ -56,19 +57,19 @@ class Step(nn.Module):
         loss: Callable[..., Tensor],  # takes the scorer, the features and the batch's answers
         augment: Augment,
         bf16: bool,
-        mode: str | None = None,  # for torch.compile; None runs eagerly
+        compiled: bool = False,
     ) -> None:
         super().__init__()
         self.backbone, self.scorer, self.loss, self.augment = backbone, scorer, loss, augment
-        self.bf16, self.mode = bf16, mode
+        self.bf16, self.compiled = bf16, compiled
 
     def forward(self, batch: Batch, size: int) -> Tensor:
         """The loss of a batch, whose images are given a side of `size`."""
         features = batch.inputs
         if self.backbone is not None:
             images = batch.inputs, batch.draws, batch.turns
-            features = _compiled(_features, self.mode)(self.backbone, self.augment, self.bf16, size, images)
-        return _compiled(self.loss, self.mode)(self.scorer, features, *batch.answers)
+            features = _compiled(_features, self.compiled)(self.backbone, self.augment, self.bf16, size, images)
+        return _compiled(self.loss, self.compiled)(self.scorer, features, *batch.answers)
 
 
 @dataclass
@@ -82,6 +83,11 @@ class Task:
     validate: Callable[[], dict[str, float]]  # `val_accuracy`, and any other columns of the log
     schedule: Schedule
 
+    def __post_init__(self) -> None:
+        head = self.model.head
+        replayed = self.schedule.replayed and all_ours([*self.step.modules(), getattr(head, "geometry", head)])
+        self.replay = Replay(head.origin.device) if replayed else None
+
 
 def rate(schedule: Schedule, step: int) -> float:
     """The share of the full learning rate at a step."""
@@ -94,6 +100,24 @@ def rate(schedule: Schedule, step: int) -> float:
     return decays[schedule.decay] * min(1, (step + 1) / (schedule.warm_up + 1))
 
 
+def _update(task: Task, net: nn.Module, size: int, share: float | Tensor, batches: Sequence[Batch]) -> Tensor:
+    """Move the weights once, at `share` of the learning rate, and return the batches' mean loss."""
+    losses = []
+    for batch in batches:
+        with net.no_sync() if isinstance(net, DistributedDataParallel) and batch is not batches[-1] else nullcontext():
+            loss = net(batch, size) / len(batches)
+            loss.backward()
+        losses.append(loss.detach())
+    for optimiser in task.optimisers:
+        for group in optimiser.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * share
+            # Adam wants to be told when it is being recorded, and warns if it is told so at other times.
+            group["capturable"] = isinstance(share, Tensor) and torch.cuda.is_current_stream_capturing()
+        optimiser.step()
+        optimiser.zero_grad()
+    return sum(losses[1:], losses[0])  # type: ignore[no-any-return]
+
+
 def run_steps(task: Task, start: int, stop: int, net: nn.Module | None = None, bar: Any = None) -> Tensor:
     """Take steps `start` to `stop`, and return their losses, still on the device. `net` wraps `task.step`."""
     schedule, shards = task.schedule, task.schedule.shards
@@ -101,25 +125,23 @@ def run_steps(task: Task, start: int, stop: int, net: nn.Module | None = None, b
     mine = range(distributed.get_rank() if world > 1 else 0, shards, world)
     batch = task.feed(start * shards, (stop - start) * shards)
     losses = task.model.head.origin.new_zeros(stop - start)
+
+    def recorded(size: int, share: Tensor, inputs: Tensor, draws: Tensor, turns: Tensor, *answers: Any) -> Tensor:
+        return _update(task, net, size, share, [Batch(inputs, answers, draws, turns)])
+
     net.train()
     with ExitStack() as stack:
         stack.enter_context(fastest_kernels())
-        if task.step.mode:  # each head and width of a sweep is a new case, and past its limit the compiler gives up
+        if task.step.compiled:  # each head and width of a sweep is a new case, and past its limit the compiler gives up
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
-        for step in range(start, stop):
-            if task.step.mode == "reduce-overhead":
-                torch.compiler.cudagraph_mark_step_begin()
-            size = schedule.sizes[step * len(schedule.sizes) // schedule.steps]
-            for group in (group for optimiser in task.optimisers for group in optimiser.param_groups):
-                group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate(schedule, step)
-            for shard in mine:
-                with net.no_sync() if isinstance(net, DistributedDataParallel) and shard != mine[-1] else nullcontext():
-                    loss = net(batch((step - start) * shards + shard), size) / len(mine)
-                    losses[step - start] += loss.detach()
-                    loss.backward()
-            for optimiser in task.optimisers:
-                optimiser.step()
-                optimiser.zero_grad()
+        for i, step in enumerate(range(start, stop)):
+            size, share = schedule.sizes[step * len(schedule.sizes) // schedule.steps], rate(schedule, step)
+            batches = [batch(i * shards + shard) for shard in mine]
+            if task.replay:
+                inputs, answers, draws, turns = batches[0]
+                losses[i] = task.replay(recorded, size, losses.new_full((), share), inputs, draws, turns, *answers)
+            else:
+                losses[i] = _update(task, net, size, share, batches)
             if bar is not None:
                 bar.update()
     if world > 1:
@@ -170,10 +192,10 @@ def _restore(path: Path, task: Task) -> tuple[_Weights, _Log]:
     return parts["best"], about["log"]
 
 # %% ../../nbs/7_training/09_loop.ipynb #b377eb00
-def loss_and_gradient(step: Step, batch: Batch, size: int, mode: str | None) -> tuple[float, Tensor]:
+def loss_and_gradient(step: Step, batch: Batch, size: int, compiled: bool) -> tuple[float, Tensor]:
     """Those of a copy of `step`, with the gradient as one vector on the CPU. The generators are left as they were."""
     step = deepcopy(step).train()
-    step.mode = mode
+    step.compiled = compiled
     with seeded(0, batch.inputs.device):
         loss = step(batch, size)
         loss.backward()
@@ -192,24 +214,24 @@ def disagreement(first: tuple[float, Tensor], second: tuple[float, Tensor]) -> s
 def compiler_fault(task: Task) -> str:
     """What is wrong with the compiled step on the first batch; "" if nothing is."""
     trial = task.step, task.feed(0, 1)(0), task.schedule.sizes[0]
-    eager = loss_and_gradient(*trial, None)
+    eager = loss_and_gradient(*trial, False)
     try:
         with torch._dynamo.config.patch(recompile_limit=256):
-            return disagreement(eager, loss_and_gradient(*trial, task.step.mode))
+            return disagreement(eager, loss_and_gradient(*trial, True))
     except Exception as error:  # the compiler, Triton and the C compiler share no base class
         return f"{type(error).__name__}: {str(error).strip()[:300]}"
 
 
 def _go_eager(task: Task, fault: str) -> None:
     logging.getLogger("hypfsl").warning("the compiled step failed, so training goes on without it (%s)", fault)
-    task.step.mode = None
+    task.step.compiled, task.replay = False, None
 
 
 def _round(task: Task, start: int, stop: int, net: nn.Module, bar: Any, checkpoint: Path) -> Tensor:
     try:
         return run_steps(task, start, stop, net, bar)
     except Exception as error:
-        if not task.step.mode or n_processes() > 1:  # the other processes would wait for ever
+        if not (task.step.compiled or task.replay) or n_processes() > 1:  # the other processes would wait for ever
             raise
         _go_eager(task, f"{type(error).__name__}: {str(error).strip()[:300]}")
     task.step.zero_grad()
@@ -247,7 +269,7 @@ def fit(task: Task, folder: Path, deadline: float = math.inf) -> None:
     best, log = _restore(checkpoint, task) if checkpoint.exists() else ({}, [])
     net = DistributedDataParallel(task.step) if n_processes() > 1 and task.optimisers else task.step
     step, total = log[-1]["step"] if log else 0, task.schedule.steps if task.optimisers else 0
-    if task.step.mode and step < total and (fault := compiler_fault(task)):
+    if task.step.compiled and step < total and (fault := compiler_fault(task)):
         _go_eager(task, fault)
     with progress(folder.name, total, "step", step, shown=is_leader()) as bar:
         while not log or step < total:

@@ -46,7 +46,8 @@ class Muon(Optimizer):
                 ahead = ahead.bfloat16() if self.bf16 else ahead
                 direction = orthogonalise(ahead.flatten(1)).view(ahead.shape).movedim(-1, 1)
                 rank = len(kernel) * min(1, kernel[0].numel() / min(len(kernel), 64))  # summed over the blocks
-                kernel.mul_(rank**0.5 / kernel.norm().clamp_min(1e-12)).sub_(direction, alpha=group["lr"])
+                kernel.mul_(rank**0.5 / kernel.norm().clamp_min(1e-12))
+                kernel.addcmul_(direction, torch.as_tensor(group["lr"]), value=-1)  # a replay's rate is a tensor
 
 # %% ../../nbs/7_training/08_optimisers.ipynb #fd206e42
 def _normalised_kernels(backbone: nn.Module) -> list[Tensor]:

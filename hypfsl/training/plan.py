@@ -40,6 +40,7 @@ class Schedule:
     decay: str = "cosine"
     warm_up: int = 0
     sizes: tuple[int, ...] = (0,)  # the side of the images, in equal stages
+    replayed: bool = False  # as a CUDA graph, unless a user's code is in the step
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Plan:
     queries: Queries  # of the training and validation episodes
     exam: Exam
     bf16: bool
-    mode: str | None  # for torch.compile; None runs eagerly
+    compiled: bool
     deadline: float
     record: dict[str, Any]  # for config.json
 
@@ -256,15 +257,14 @@ def _blueprint(config: Fitting, bank: Bank, dim: int | None, head: str) -> Bluep
     return replace(start, head=name, options=options, reduced=_reduced(config, bank))
 
 
-def _compiler_mode(config: Fitting, device: torch.device, schedule: Schedule, repeats: int) -> str | None:
+def _compiles(config: Fitting, device: torch.device, sizes: Sequence[int], images: int) -> bool:
+    """`images` go through the backbone, in equal shares at each of the `sizes`."""
     if config.compiled and not can_compile(device):
         raise ValueError("compiled=True needs a C++ compiler, and Triton on a GPU; install them or leave it out")
-    # Compiling takes some tens of seconds for each size of image, and saves a GPU some milliseconds a step.
-    repays = device.type == "cuda" and repeats * schedule.steps >= 5000 * len(set(schedule.sizes))
-    if not (repays and can_compile(device) if config.compiled is None else config.compiled):
-        return None
-    # A replayed graph overwrites its last gradients, so it cannot add up shards.
-    return "reduce-overhead" if device.type == "cuda" and schedule.shards == 1 else "default"
+    # Compiling takes some tens of seconds for each size of image, and saves a GPU a few nanoseconds a pixel.
+    pixels = images * sum(side**2 for side in sizes) / len(sizes)
+    repays = device.type == "cuda" and pixels >= 1e10 * len(set(sizes))
+    return repays and can_compile(device) if config.compiled is None else config.compiled
 
 
 def resolve(config: TrainConfig | PretrainConfig, bank: Bank, repeats: int = 1) -> Plan:
@@ -295,7 +295,10 @@ def resolve(config: TrainConfig | PretrainConfig, bank: Bank, repeats: int = 1) 
         head.check(sampler.n_way, [sampler.n_shot], sampler.n_way * sampler.n_query)
     steps, val_every = (recipe.steps, values["val_every"]) if episodic else _epochs(bank, recipe, shards)
     warm_up = min({"adam": 0, "muon": 30, "sgd": 300}[recipe.optimiser], steps // 10)
-    schedule = Schedule(steps, val_every, shards, recipe.schedule, warm_up, recipe.sizes)
+    replayed = bank.device.type == "cuda" and shards == 1 and config.compiled is not False
+    schedule = Schedule(steps, val_every, shards, recipe.schedule, warm_up, recipe.sizes, replayed)
+    episode = recipe.train_way * (recipe.train_shot + recipe.train_query)
+    images = 0 if frozen else repeats * steps * (episode if episodic else shard_size(bank, recipe, shards))
     return Plan(
         blueprint=blueprint,
         gain=config.gain,
@@ -307,7 +310,7 @@ def resolve(config: TrainConfig | PretrainConfig, bank: Bank, repeats: int = 1) 
         queries=queries,
         exam=exam,
         bf16=uses_bf16(bank.device, config.precision),
-        mode=_compiler_mode(config, bank.device, schedule, repeats),
+        compiled=_compiles(config, bank.device, recipe.sizes, images),
         deadline=config.deadline,
         record=record_of(config, bank, values),
     )

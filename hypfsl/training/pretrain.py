@@ -38,6 +38,6 @@ def pretraining_task(plan: Plan, bank: Bank) -> Task:
     classifier = _Cosine(*shape, recipe.classifier_scale) if recipe.classifier == "cosine" else nn.Linear(*shape)
     # The head is not trained, but its centre belongs with the best weights.
     scorer = nn.ModuleDict({"classes": classifier, "head": model.head}).to(bank.device)
-    step = Step(model.backbone, scorer, class_loss, plan.augment, plan.bf16, plan.mode)
+    step = Step(model.backbone, scorer, class_loss, plan.augment, plan.bf16, plan.compiled)
     optimisers, feed = make_optimisers(recipe, model.backbone, scorer, plan.bf16), epoch_feed(plan, bank)
     return Task(model, step, optimisers, feed, lambda: validation(model, bank, plan.exam), plan.schedule)

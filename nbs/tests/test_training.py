@@ -124,8 +124,8 @@ def test_two_processes_make_the_update_of_one(shell, tmp_path, tiny, name, optio
     )
 
 
-def gradients(task, mode):
-    task.step.mode = mode
+def gradients(task, compiled):
+    task.step.compiled = compiled
     loss = task.step(task.feed(0, 1)(0), 16)
     return loss, torch.autograd.grad(loss, [*task.step.parameters()])
 
@@ -142,13 +142,13 @@ def test_the_compiled_step_agrees_with_the_eager_one(tiny, fresh_compiler):
     changes = {"crop": 0.5, "flip": True, "jitter": 0.4, "turns": True, "precision": "float32"}
     config = TrainConfig(head="poincare", n_shot=2, train_way=5, **changes, **tiny)
     task = task_of(config)
-    assert_close(gradients(task, "default"), gradients(task, None), rtol=1e-3, atol=1e-4)
+    assert_close(gradients(task, True), gradients(task, False), rtol=1e-3, atol=1e-4)
     assert not fresh_compiler["graph_break"] and fresh_compiler["stats"]["unique_graphs"] == 2
 
 
 def test_every_step_traces_whole_and_a_sweep_reuses_its_backbone(tiny, fresh_compiler, monkeypatch):
     monkeypatch.setattr(
-        loop, "_compiled", lambda f, mode: torch.compile(f, backend="eager", fullgraph=True, dynamic=False)
+        loop, "_compiled", lambda f, _: torch.compile(f, backend="eager", fullgraph=True, dynamic=False)
     )
     heads = [
         "euclidean",
@@ -164,11 +164,11 @@ def test_every_step_traces_whole_and_a_sweep_reuses_its_backbone(tiny, fresh_com
         if head.startswith("set_han"):  # its first episodes have another shot
             first = task.feed
             task.feed = lambda start, count, first=first: first(start + 1, count)
-        gradients(task, "default")
+        gradients(task, True)
     assert fresh_compiler["stats"]["unique_graphs"] == 1 + len(heads)
     for recipe in ("quick", "paper"):
-        gradients(task_of(PretrainConfig(recipe=recipe, **tiny), bank), "default")
-    gradients(task_of(TrainConfig(recipe="paper", backbone="resnet12", train_way=2, fit_scale=True, **tiny)), "default")
+        gradients(task_of(PretrainConfig(recipe=recipe, **tiny), bank), True)
+    gradients(task_of(TrainConfig(recipe="paper", backbone="resnet12", train_way=2, fit_scale=True, **tiny)), True)
 
 
 @pytest.mark.parametrize("head", ["poincare(learn_c=True)", "ccg_han(n_shot=2, transductive=True)", "set_han", None])
@@ -181,7 +181,7 @@ def test_a_step_keeps_to_its_device_and_reads_no_value(tiny, monkeypatch, head):
     bank.device = torch.device("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_: nullcontext())
     task = sweeps.make_task(plan, bank)
-    loss, found = gradients(task, None)
+    loss, found = gradients(task, False)
     assert loss.is_meta and all(gradient.is_meta for gradient in found)
 
 
@@ -307,13 +307,13 @@ def test_a_run_stored_without_a_classifier_scale_resumes_at_8(tmp_path, tiny, mo
 
 @pytest.mark.parametrize("fault", ["raises", "disagrees", "raises later"])
 def test_a_faulty_compiler_does_not_cost_the_run(tmp_path, tiny, monkeypatch, caplog, fault):
-    def compiled(function, mode):
+    def compiled(function, wanted):
         def broken(*arguments):
             if fault == "raises" or (fault == "raises later" and function is loop._features and arguments[3] == 18):
                 raise RuntimeError("no kernel")
             return -function(*arguments) if fault == "disagrees" else function(*arguments)
 
-        return broken if mode else function
+        return broken if wanted else function
 
     options = tiny | {"steps": 12, "val_every": 4, "sizes": "16,18", "val_episodes": 200}
     eager = hypfsl.run("train", out=tmp_path / "eager", **options)
