@@ -43,10 +43,10 @@ def _gao(name: str, on: dict[str, Any]) -> _Plan:
 
 
 def _pretrained_gao(dataset: str, backbone: str, tag: str = "", **training: Any) -> _Plan:
-    name = f"{dataset}-{backbone}{tag}"
+    run = "-".join(filter(None, [dataset, training.get("recipe"), backbone + tag]))
     return {
-        name: ("pretrain", {"dataset": dataset, "backbone": backbone, **training}),
-        **_gao(name, _on(dataset, name)),
+        run: ("pretrain", {"dataset": dataset, "backbone": backbone, **training}),
+        **_gao(f"{dataset}-{backbone}{tag}", _on(dataset, run)),
     }
 
 
@@ -127,8 +127,7 @@ PLAN: _Plan = {
     "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5], "head_lr": 0.003}),
     "cifar_fs-bigresnet12": ("pretrain", {"dataset": "cifar_fs", "backbone": "bigresnet12"}),
     # These take a CPU hours or days.
-    "cifar_fs-paper-bigresnet12": ("pretrain", {"dataset": "cifar_fs", "backbone": "bigresnet12", **_PAPER}),
-    **_gao("cifar_fs-bigresnet12", _on("cifar_fs", "cifar_fs-paper-bigresnet12")),
+    **_pretrained_gao("cifar_fs", "bigresnet12", **_PAPER),
     "cub-paper-128": (
         "sphere_vs_ball",
         {"dataset": "cub", "dims": [128], "curvatures": [0.01], "flat": False, **_PAPER},
@@ -136,10 +135,10 @@ PLAN: _Plan = {
     "cub-paper-1024": ("sphere_vs_ball", {"dataset": "cub", "dims": [1024], **_PAPER}),
     "gpu-speed": ("speed", {"device": "cuda", "tasks": "distance,evaluation,training,resnets"}),
     "gpu-cub-pretrain-1024": ("pretrain", _CUB | {"dim": 1024, "device": "cuda"}),
-    **_pretrained_gao("miniimagenet", "bigresnet12"),
-    **_pretrained_gao("miniimagenet", "resnet12"),
-    **_pretrained_gao("cifar_fs", "bigresnet12", tag="-long", epochs=600, recipe="paper"),
-    **_pretrained_gao("tieredimagenet", "bigresnet12"),
+    **_pretrained_gao("miniimagenet", "bigresnet12", **_PAPER),
+    **_pretrained_gao("miniimagenet", "resnet12", **_PAPER),
+    **_pretrained_gao("cifar_fs", "bigresnet12", tag="-long", epochs=600, **_PAPER),
+    **_pretrained_gao("tieredimagenet", "bigresnet12", **_PAPER),
 }
 
 
