@@ -27,6 +27,7 @@ from hypfsl.tools.words import (
     markdown,
     method,
     numbers,
+    on_cpu,
     shape,
     space_name,
     span,
@@ -70,8 +71,8 @@ def _both_recipes(rows: pd.DataFrame, quick: pd.DataFrame) -> Iterator[str]:
         beside = f", and `quick` differs from ours by {span(saved, '+.1f')}"
     yield (
         f"**By the authors' own recipe, at {rows.dim.iloc[0]} features, our cells differ from the paper's by "
-        f"{span(rows.accuracy - rows.paper_accuracy, '+.1f')} points{beside}** ({shape(rows)}). "
-        f"Each took {span(rows.cpu_minutes, '.0f')} CPU minutes."
+        f"{span(rows.accuracy - rows.paper_accuracy, '+.1f')} points{beside}** ({shape(rows)})."
+        + (f" Each took {span(rows.cpu_minutes, '.0f')} CPU minutes." if on_cpu(rows).all() else "")
     )
     columns = {"space": rows.label.map(space_name), "the paper's figure": numbers(rows.paper_accuracy)}
     for recipe, cells in recipes.items():
@@ -170,11 +171,12 @@ def _map(found: Evidence) -> Iterator[str]:
 
 def _speed(found: Evidence) -> Iterator[str]:
     yield "## How fast is it?"
-    if len(rows := found.rows("speed")):
-        yield (
-            f"**{(rows.ratio >= 2).sum()} of {len(rows)} rows are at least twice as fast as their baseline.** "
-            "A range covers the sizes, heads and interfaces of a job. [How they are measured](speed.md)."
-        )
+    if (everything := found.rows("speed")).empty:
+        return
+    yield "A range covers the sizes, heads and interfaces of a job. [How they are measured](speed.md)."
+    for where, rows in everything.groupby(on_cpu(everything).map({True: "CPU", False: "GPU"})):
+        fast = (rows.ratio >= 2).sum()
+        yield f"**On a {where}, {fast} of {len(rows)} rows are at least twice as fast as their baseline.**"
         jobs = rows.assign(job=rows.task.str.replace(r"(features): .*", r"\1", regex=True).str.replace("cub", "CUB"))
         groups = jobs.groupby(["job", "precision"], sort=False)
         ranges = groups.ratio.agg(lambda ratios: span(ratios.round(1).where(ratios < 10, ratios.round()), "g"))
@@ -189,16 +191,19 @@ def _speed(found: Evidence) -> Iterator[str]:
 def _time_to_accuracy(found: Evidence) -> Iterator[str]:
     yield "### Time to accuracy"
     if len(rows := found.rows("pretrain", r".*-pretrain-\d+|.*-conv4|.*resnet12")):
-        yield "The minutes come from several shared machines, on which one run's time can differ nearly twofold."
+        yield (
+            "A CPU's minutes are processor time, on shared machines where one run's can differ nearly twofold. "
+            "A GPU's are by the clock, and include compiling, validation and the test."
+        )
         columns: dict[str, Any] = {
             "pretrained on": rows.dataset.map(DATA),
             "backbone": rows.backbone.map(BACKBONES),
             "recipe": rows.recipe,
             "features": rows.dim,
         }
-        minutes = numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes, 1)
-        precisions = [", in bf16" if "bf16" in hardware else "" for hardware in rows.hardware]
-        columns |= {"shots": rows.n_shot, "CPU minutes": map("".join, zip(minutes, precisions, strict=True))}
+        minutes = numbers(rows.reindex(columns=["cpu_minutes"]).cpu_minutes.where(on_cpu(rows), rows.minutes), 1)
+        machines = on_cpu(rows).map({True: "CPU", False: "GPU"}) + rows.hardware.str.extract("(, bf16)")[0].fillna("")
+        columns |= {"shots": rows.n_shot, "minutes": minutes, "on": machines}
         yield markdown(columns | {"validation": numbers(rows.val_accuracy), "test": numbers(rows.accuracy)})
         yield method(rows)
     if len(rows := found.rows("train", ".*-train-.*")):

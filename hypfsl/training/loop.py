@@ -223,7 +223,7 @@ def compiler_fault(task: Task) -> str:
 
 
 def _go_eager(task: Task, fault: str) -> None:
-    logging.getLogger("hypfsl").warning("the compiled step failed, so training goes on without it (%s)", fault)
+    logging.getLogger("hypfsl").warning("compiling or replay failed, so training goes on without it (%s)", fault)
     task.step.compiled, task.replay = False, None
 
 

@@ -163,7 +163,7 @@ class Fitting(Parameters):
         None, ge=1, le=4096, description="batches averaged in a step; None: one for each process"
     )
     precision: Literal["auto", "bf16", "float32"] = Field("auto", description="auto, bf16 or float32, for the backbone")
-    compiled: bool | None = Field(None, description="compile the step; None: on a GPU, if the run is long enough")
+    compiled: bool | None = Field(None, description="compile the step; None: long GPU runs; False: no replay either")
     time_limit: PositiveFloat | None = Field(None, description="minutes; stop at the next checkpoint after them")
 
     @property
