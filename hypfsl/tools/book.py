@@ -125,9 +125,9 @@ PLAN: _Plan = {
     "miniimagenet-longer-han": ("curvature", _ON_MINI | _LONGER | {"heads": ["ccg_han(rank=256)", "sphere"]}),
     "miniimagenet-ablation": ("ablation", _ON_MINI | {"seeds": 3, "episodes": 5000, "val_every": 200}),
     "cub-end-to-end": ("compare", {"dataset": "cub", "dim": 256, "heads": _TRIAL[:5], "head_lr": 0.003}),
-    "cifar_fs-bigresnet12": ("pretrain", {"dataset": "cifar_fs", "backbone": "bigresnet12"}),
+    **_pretrained_gao("cifar_fs", "bigresnet12"),
     # These take a CPU hours or days.
-    **_pretrained_gao("cifar_fs", "bigresnet12", **_PAPER),
+    "cifar_fs-paper-bigresnet12": ("pretrain", {"dataset": "cifar_fs", "backbone": "bigresnet12", **_PAPER}),
     "cub-paper-128": (
         "sphere_vs_ball",
         {"dataset": "cub", "dims": [128], "curvatures": [0.01], "flat": False, **_PAPER},
